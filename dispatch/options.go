@@ -1,0 +1,99 @@
+// Package dispatch serves trees of files and pulls them, verified, over a
+// headrace engine. docs/pull.md describes its behaviour, limits and formats.
+package dispatch
+
+import (
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/headrace/headrace/dispatch/internal/glob"
+)
+
+// A Filter selects files by their paths below the top of the tree. A file is
+// taken if it matches one of Include, or that is empty, and none of Exclude.
+//
+// Patterns are those of the Hub's client: *, ?, [set] and [!set], where * also
+// matches slashes. The name of a directory stands for all that is in it.
+type Filter struct{ Include, Exclude []string }
+
+// Validate reports the first pattern that is malformed.
+func (f Filter) Validate() error {
+	_, err := f.compile()
+	return err
+}
+
+func (f Filter) compile() (glob.Filter, error) { return glob.New(f.Include, f.Exclude) }
+
+// ServeOptions configures Serve. The zero value is ready for use.
+type ServeOptions struct {
+	Filter Filter
+	// FollowLinks serves what links point to even outside the tree.
+	FollowLinks bool
+	// CacheDir keeps hashes across restarts. The default is headrace in the
+	// user's cache directory.
+	CacheDir string
+	// Logger is silent if nil.
+	Logger *slog.Logger
+}
+
+// PullOptions configures Pull. The zero value is ready for use.
+type PullOptions struct {
+	Filter Filter
+	// Expect is the only version id to take, or its first 12 or more digits.
+	Expect string
+	Stale  Stale
+	// Wait is how long to go on trying a source that is not up yet.
+	Wait time.Duration
+	// Timeout is how long a server may show no progress while it lists and
+	// hashes; 0 means headrace.DefaultTimeout. Connecting and moving data are
+	// bounded by the engine's own timeout.
+	Timeout time.Duration
+	// FollowLinks lets links in a local source lead out of its tree.
+	FollowLinks bool
+	// Progress, if not nil, is kept up to date for the caller to poll.
+	Progress *Progress
+	// Logger is silent if nil.
+	Logger *slog.Logger
+}
+
+// Stale says what to do with files that an earlier pull wrote and the source lacks.
+type Stale int
+
+// The choices.
+const (
+	StaleRefuse Stale = iota // fail with ErrStale, and change nothing
+	StaleDelete
+	StaleKeep
+)
+
+var staleNames = []string{"refuse", "delete", "keep"}
+
+func (s Stale) String() string {
+	if s < 0 || int(s) >= len(staleNames) {
+		return fmt.Sprintf("Stale(%d)", int(s))
+	}
+	return staleNames[s]
+}
+
+// MarshalText returns refuse, delete or keep.
+func (s Stale) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+
+// UnmarshalText takes refuse, delete or keep.
+func (s *Stale) UnmarshalText(text []byte) error {
+	index := slices.Index(staleNames, strings.ToLower(strings.TrimSpace(string(text))))
+	if index < 0 {
+		return fmt.Errorf("%q is not one of delete, keep and refuse", text)
+	}
+	*s = Stale(index)
+	return nil
+}
+
+func orSilent(logger *slog.Logger) *slog.Logger {
+	if logger == nil {
+		return slog.New(slog.DiscardHandler)
+	}
+	return logger
+}

@@ -1,0 +1,63 @@
+package dispatch
+
+import (
+	"sync/atomic"
+
+	"github.com/headrace/headrace/dispatch/internal/pipeline"
+)
+
+// A Phase is a stage of a pull.
+type Phase int32
+
+// The phases, in order. A pull whose source changes goes back to PhaseListing.
+const (
+	PhaseConnecting Phase = iota
+	PhaseListing
+	PhaseTransferring
+	PhaseCommitting
+	PhaseDone
+)
+
+func (p Phase) String() string {
+	return [...]string{"connecting", "listing", "transferring", "committing", "done"}[p]
+}
+
+// Progress counts the work of one pull. The zero value is ready for use, and
+// Snapshot may be called at any time from any goroutine.
+type Progress struct {
+	phase        atomic.Int32
+	files, bytes atomic.Int64
+	counters     pipeline.Counters
+}
+
+// A Snapshot is the state of a pull at one moment.
+type Snapshot struct {
+	Phase Phase
+	// The totals are known from PhaseTransferring on.
+	TotalFiles, TotalBytes int64
+	// What is done has been verified, whether it was fetched or already there.
+	DoneFiles, DoneBytes int64
+	FetchedBytes         int64
+}
+
+// Snapshot returns the current state.
+func (p *Progress) Snapshot() Snapshot {
+	return Snapshot{
+		Phase:        Phase(p.phase.Load()),
+		DoneFiles:    p.counters.Files.Load(),
+		DoneBytes:    p.counters.Bytes.Load(),
+		FetchedBytes: p.counters.Fetched.Load(),
+		TotalFiles:   p.files.Load(),
+		TotalBytes:   p.bytes.Load(),
+	}
+}
+
+func (p *Progress) enter(phase Phase) { p.phase.Store(int32(phase)) }
+
+func (p *Progress) startTransfer(files, bytes int64) {
+	p.counters.Files.Store(0)
+	p.counters.Bytes.Store(0)
+	p.files.Store(files)
+	p.bytes.Store(bytes)
+	p.enter(PhaseTransferring)
+}
