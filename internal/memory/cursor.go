@@ -34,14 +34,24 @@ type Piece struct {
 	FDOffset int64
 }
 
-// Start points the cursor at ranges, which must lie within region and must not
-// be empty runs. Each Start needs one Finish.
+// Start points the cursor at ranges, which must lie within region and each
+// hold at least one byte. Each Start needs one Finish.
 func (c *Cursor) Start(region *Region, ranges []Range) {
 	*c = Cursor{region: region, ranges: ranges}
 	for _, r := range ranges {
 		c.left += r.Length
 	}
 }
+
+// StartDropping points the cursor at n bytes of nothing, for a payload that was
+// refused with err.
+func (c *Cursor) StartDropping(n int64, err error) {
+	c.Start(nowhere, []Range{{Length: n}})
+	c.err = err
+}
+
+// nowhere is a file region whose files a failed cursor never asks for.
+var nowhere = &Region{files: struct{ FileSet }{}, fd: -1}
 
 // Finish lets go of the region and returns the first file error.
 func (c *Cursor) Finish() error {
