@@ -1,0 +1,85 @@
+package rdma
+
+import (
+	"context"
+
+	"github.com/headrace/headrace/internal/transport"
+	"github.com/headrace/headrace/internal/verbs"
+)
+
+// A queue keeps a queue pair busy. It gathers requests into chains, of which only
+// the last request is signalled, and posts each as soon as there is room.
+type queue struct {
+	qp       *verbs.QP
+	pipe     *transport.Pipe
+	settings *settings
+
+	depth        int64
+	requestBytes int64
+	chain        load
+	inFlight     load
+}
+
+// A load is an amount of work. A chain's load is also its completion's id.
+type load struct{ requests, bytes int64 }
+
+func (l load) id() uint64   { return uint64(l.requests<<32 | l.bytes) }
+func loadOf(id uint64) load { return load{int64(id >> 32), int64(uint32(id))} }
+
+// add queues r, which may be of any length. Its memory is in use until drain
+// has succeeded or the queue pair is closed.
+func (q *queue) add(r verbs.Request) error {
+	for left := r.Length; left > 0; left -= r.Length {
+		if q.chain.requests == min(verbs.MaxChain, q.depth) || q.chain.bytes >= q.settings.chainBytes {
+			if err := q.post(); err != nil {
+				return err
+			}
+		}
+		r.Length = min(left, q.requestBytes)
+		q.qp.Add(&r)
+		q.chain.requests++
+		q.chain.bytes += r.Length
+		r.LocalOffset += r.Length
+		r.RemoteOffset += r.Length
+	}
+	return nil
+}
+
+// drain waits for all that was added, which must be something.
+func (q *queue) drain() error {
+	err := q.post()
+	for err == nil && q.inFlight.requests > 0 {
+		err = q.reap()
+	}
+	return err
+}
+
+func (q *queue) post() error {
+	for q.inFlight.requests+q.chain.requests > q.depth || q.inFlight.bytes >= q.settings.inFlightBytes {
+		if err := q.reap(); err != nil {
+			return err
+		}
+	}
+	if err := context.Cause(q.pipe.Context()); err != nil {
+		return err
+	}
+	chain := q.chain
+	q.chain = load{}
+	q.inFlight.requests += chain.requests
+	q.inFlight.bytes += chain.bytes
+	return q.qp.Post(chain.id())
+}
+
+func (q *queue) reap() error {
+	ids, err := q.qp.Wait(q.settings.spin)
+	if err != nil && q.pipe.Context().Err() != nil {
+		return context.Cause(q.pipe.Context())
+	}
+	for _, id := range ids {
+		done := loadOf(id)
+		q.inFlight.requests -= done.requests
+		q.inFlight.bytes -= done.bytes
+		q.pipe.Moved(done.bytes)
+	}
+	return err
+}
