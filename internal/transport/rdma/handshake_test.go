@@ -129,6 +129,22 @@ func TestPortsOfDifferentMTUs(t *testing.T) {
 	same(t, target.Bytes(), source.Bytes())
 }
 
+// The lab cannot carry global IPv6, which the kernel routes through loopback when
+// both addresses are its own.
+func TestAPortWithOnlyALinkLocalAddress(t *testing.T) {
+	requester, owner := on(t, "rxe2"), on(t, "rxe3")
+	run(t, "ip", "address", "del", "10.77.1.2/24", "dev", "veth3")
+	t.Cleanup(func() { run(t, "ip", "address", "add", "10.77.1.2/24", "dev", "veth3") })
+	eventually(t, func() bool {
+		devices, err := Devices()
+		return err == nil && strings.HasPrefix(devices[3].GID, "fe80:")
+	})
+	l := open(t, requester, owner)
+	source, local := noise(t, 20000), zeros(t, 20000)
+	must(t, l.copyAll(transport.Read, local, l.offer(t, source, transport.Read)))
+	same(t, local.Bytes(), source.Bytes())
+}
+
 func TestPeerTextCannotDriveATerminal(t *testing.T) {
 	if got, want := peerError("a\x1b[2J").Error(), `at the peer: "a\x1b[2J"`; got != want {
 		t.Errorf("got %s, want %s", got, want)
