@@ -1,0 +1,160 @@
+package headrace
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/headrace/headrace/internal/transport"
+	"github.com/headrace/headrace/internal/transport/rdma"
+	"github.com/headrace/headrace/internal/transport/shm"
+	"github.com/headrace/headrace/internal/transport/tcp"
+	"github.com/headrace/headrace/internal/wire"
+)
+
+// ProtocolVersion is the version of the protocol that engines of this build speak.
+const ProtocolVersion = wire.Version
+
+// An Engine is a process's endpoint. It owns its regions, exports and peers.
+type Engine struct {
+	config     Config
+	id, boot   string
+	transports [transportCount]transport.Transport
+
+	// Set only if the engine listens.
+	address   string
+	socket    string // the Unix socket for shared-memory lanes
+	serverTLS *tls.Config
+
+	ctx     context.Context // ends at Close
+	cancel  context.CancelCauseFunc
+	tasks   gate // listeners, handshakes and peers
+	regions gate
+	close   func() error
+
+	arrivals  arrivals
+	exports   registry[wire.ID, *Export]
+	listeners registry[string, *StreamListener]
+	tickets   registry[wire.ID, *ticket]
+	served    registry[wire.ID, *servedLane]
+	unsettled unsettledWrites
+}
+
+// New starts an engine. If it listens, peers can connect as soon as New returns.
+func New(config Config) (*Engine, error) {
+	if err := config.complete(); err != nil {
+		return nil, err
+	}
+	e := &Engine{config: config, id: rand.Text(), boot: bootID()}
+	e.transports = [transportCount]transport.Transport{
+		SharedMemory: new(shm.Transport),
+		RDMA:         rdma.New(rdma.Config{Devices: config.RDMADevices}),
+		TCP:          tcp.Transport{},
+	}
+	e.ctx, e.cancel = context.WithCancelCause(context.Background())
+	e.close = sync.OnceValue(e.shutDown)
+	if config.Listen != "" {
+		if err := e.listen(); err != nil {
+			return nil, errors.Join(err, e.Close())
+		}
+	}
+	return e, nil
+}
+
+// ID is a random name that no other engine has, nor this process after a restart.
+func (e *Engine) ID() string { return e.id }
+
+// Addr returns the HOST:PORT to give to others, or "" if the engine does not listen.
+func (e *Engine) Addr() string { return e.address }
+
+// Connect dials the engine at HOST[:PORT], once, and proves the key to it. ctx
+// governs only the call, not the peer's life.
+func (e *Engine) Connect(ctx context.Context, address string) (*Peer, error) {
+	address, err := ParseAddress(address)
+	if err != nil {
+		return nil, err
+	}
+	peer, err := e.dialPeer(ctx, address)
+	if err != nil {
+		return nil, fmt.Errorf("connect to %s: %w", address, callerError(ctx, err))
+	}
+	return peer, nil
+}
+
+func (e *Engine) dialPeer(ctx context.Context, address string) (*Peer, error) {
+	if err := context.Cause(e.ctx); err != nil {
+		return nil, err
+	}
+	ctx, cancel := e.bounded(ctx, e.ctx)
+	defer cancel()
+	conn, err := dialTCP(ctx, address)
+	if err != nil {
+		return nil, explain(ctx, err)
+	}
+	return e.newPeer(ctx, conn, dialler, address)
+}
+
+func dialTCP(ctx context.Context, address string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	if detail, ok := errors.AsType[*net.OpError](err); ok {
+		err = detail.Err // the rest repeats the address
+	}
+	return conn, err
+}
+
+// Accept returns a peer that has dialled this engine and is still connected.
+// Such peers are served whether or not anyone accepts them.
+func (e *Engine) Accept(ctx context.Context) (*Peer, error) {
+	if e.address == "" {
+		return nil, errors.New("accept: the engine does not listen; set Config.Listen")
+	}
+	for {
+		peer, arrived := e.arrivals.next()
+		if peer != nil {
+			return peer, nil
+		}
+		select {
+		case <-arrived:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-e.ctx.Done():
+			return nil, context.Cause(e.ctx)
+		}
+	}
+}
+
+// Close ends every peer, export and region, and waits for the engine's
+// goroutines. No peer can hold it up. Memory from Alloc is gone afterwards.
+func (e *Engine) Close() error { return e.close() }
+
+func (e *Engine) shutDown() (err error) {
+	e.cancel(closedError("engine"))
+	e.tasks.close()
+	e.regions.close()
+	for _, t := range preference {
+		err = errors.Join(err, e.transports[t].Close())
+	}
+	return err
+}
+
+// bounded returns a context for one exchange with a peer. It also ends with
+// owner, and when the engine's timeout is up.
+func (e *Engine) bounded(ctx, owner context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	timer := time.AfterFunc(e.config.Timeout, func() { cancel(e.timeoutError()) })
+	stop := context.AfterFunc(owner, func() { cancel(context.Cause(owner)) })
+	return ctx, func() {
+		timer.Stop()
+		stop()
+		cancel(nil)
+	}
+}
+
+func (e *Engine) timeoutError() error {
+	return fmt.Errorf("%w: no progress in %v", ErrTimeout, e.config.Timeout)
+}

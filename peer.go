@@ -1,0 +1,252 @@
+package headrace
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync/atomic"
+	"time"
+
+	"github.com/libp2p/go-yamux/v5"
+
+	"github.com/headrace/headrace/internal/wire"
+)
+
+const (
+	// linger bounds each wait that a frozen peer could impose on a Close.
+	linger = 250 * time.Millisecond
+	// maxStreamWindow is the most that a Stream buffers for a slow reader.
+	maxStreamWindow = 2 << 20
+)
+
+// A Peer is an authenticated connection to another engine. Either end can do
+// anything, whoever dialled. A peer that is silent for Config.Timeout is lost.
+type Peer struct {
+	engine  *Engine
+	address string
+	we      side
+	// dialled is where lanes connect: the very IP address that the control
+	// channel reached, since a name may stand for many.
+	dialled string
+	terms
+	session *yamux.Session
+	paths   [transportCount]*path
+
+	ctx    context.Context // ends when the peer is closed or lost, with the reason
+	cancel context.CancelCauseFunc
+	tasks  gate // calls being answered, lanes being opened, and remotes
+	quit   context.CancelCauseFunc
+	done   chan struct{}
+
+	servedLanes atomic.Int32
+	// owesDelivery is set once the application has said something that a Close
+	// could cut off.
+	owesDelivery atomic.Bool
+}
+
+// newPeer takes over conn.
+func (e *Engine) newPeer(ctx context.Context, conn net.Conn, we side, address string) (*Peer, error) {
+	p := &Peer{engine: e, address: address, we: we, dialled: conn.RemoteAddr().String(), done: make(chan struct{})}
+	err := duringHandshake(ctx, conn, func() error {
+		secure, err := e.authenticate(conn, we, credentials{secret: []byte(e.config.Key), encrypt: true})
+		if err != nil {
+			return err
+		}
+		if p.terms, err = e.greet(secure); err != nil {
+			return err
+		}
+		p.session, err = newSession(secure, we, e.config.Timeout)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	p.ctx, p.cancel = context.WithCancelCause(context.Background())
+	for _, t := range preference {
+		p.paths[t] = newPath(p, t)
+	}
+	var closing context.Context
+	closing, p.quit = context.WithCancelCause(e.ctx)
+	if !e.tasks.spawn(func() { p.run(closing) }) {
+		_ = p.session.Close()
+		return nil, closedError("engine")
+	}
+	return p, nil
+}
+
+func newSession(conn net.Conn, we side, timeout time.Duration) (*yamux.Session, error) {
+	config := yamux.DefaultConfig()
+	config.LogOutput = io.Discard
+	config.KeepAliveInterval = timeout / 4
+	config.ConnectionWriteTimeout = timeout // also how long a ping waits
+	config.MaxStreamWindowSize = maxStreamWindow
+	if we == dialler {
+		return yamux.Client(conn, config, nil)
+	}
+	return yamux.Server(conn, config, nil)
+}
+
+// run is the peer's life. closing ends when this end wants it to.
+func (p *Peer) run(closing context.Context) {
+	defer close(p.done)
+	if p.we == acceptor {
+		p.engine.arrivals.add(p)
+	}
+	p.tasks.spawn(p.answerCalls)
+	select {
+	case <-p.ctx.Done():
+	case <-closing.Done():
+		p.deliverStreams()
+		p.cancel(context.Cause(closing))
+	}
+	p.quit(nil)
+	p.engine.arrivals.remove(p)
+	_ = p.session.Close()
+	p.tasks.close()
+	for _, t := range preference {
+		p.paths[t].closeIdle()
+	}
+}
+
+// deliverStreams gives what was written to streams a moment to arrive: the
+// answer to a call proves that everything before it has.
+func (p *Peer) deliverStreams() {
+	if p.owesDelivery.Load() {
+		ctx, cancel := context.WithTimeout(context.Background(), linger)
+		defer cancel()
+		_, _ = p.ask(ctx, wire.Call{})
+	}
+}
+
+// Addr returns the address that was dialled, or that the peer dialled from.
+func (p *Peer) Addr() string { return p.address }
+
+// ID returns the other engine's ID, which changes when it restarts.
+func (p *Peer) ID() string { return p.hello.Engine }
+
+// Version returns the protocol version that the peer speaks.
+func (p *Peer) Version() int { return p.hello.Version }
+
+// Done is closed when the peer is closed or lost.
+func (p *Peer) Done() <-chan struct{} { return p.ctx.Done() }
+
+// Err returns nil while the peer is connected, and then ErrClosed or ErrPeerLost.
+func (p *Peer) Err() error { return context.Cause(p.ctx) }
+
+// Close ends the connection with all its transfers and streams, in both
+// directions, and waits until none of them touches this process's memory.
+func (p *Peer) Close() error {
+	p.quit(closedError("peer"))
+	<-p.done
+	return nil
+}
+
+// A Path is how one transport stands between two engines.
+type Path struct {
+	Transport Transport
+	Encrypted bool
+	// Err is nil if a probe has crossed, and a *PathError if the path is to
+	// blame and not the peer or the context.
+	Err error
+}
+
+// Paths probes each transport, and returns them best first.
+func (p *Peer) Paths(ctx context.Context) []Path {
+	paths := make([]Path, len(preference))
+	for i, t := range preference {
+		paths[i] = Path{Transport: t, Encrypted: p.encrypts(t), Err: p.paths[t].probe(ctx)}
+	}
+	return paths
+}
+
+func (p *Peer) encrypts(t Transport) bool { return t == TCP && p.encrypted }
+
+// explain prefers the peer's end to the error that this caused.
+func (p *Peer) explain(err error) error {
+	if err != nil && p.session.IsClosed() {
+		<-p.ctx.Done() // answerCalls is about to say why
+	}
+	return explain(p.ctx, err)
+}
+
+// open makes a call on a new stream, and returns the stream for what follows.
+func (p *Peer) open(ctx context.Context, call wire.Call) (*Stream, wire.Answer, error) {
+	ctx, cancel := p.engine.bounded(ctx, p.ctx)
+	defer cancel()
+	var answer wire.Answer
+	inner, err := p.session.OpenStream(ctx)
+	if err != nil {
+		return nil, answer, p.explain(explain(ctx, err))
+	}
+	stream := p.newStream(inner)
+	err = duringHandshake(ctx, stream, func() error {
+		if err := wire.WriteMessage(stream, call); err != nil {
+			return err
+		}
+		if err := wire.ReadMessage(stream, &answer); err != nil {
+			return err
+		}
+		return decodeError(answer.Code, answer.Text)
+	})
+	if err != nil {
+		return nil, answer, err
+	}
+	return stream, answer, nil
+}
+
+// ask makes a call that ends with its answer.
+func (p *Peer) ask(ctx context.Context, call wire.Call) (wire.Answer, error) {
+	stream, answer, err := p.open(ctx, call)
+	if err == nil {
+		_ = stream.Close()
+	}
+	return answer, err
+}
+
+func (p *Peer) answerCalls() {
+	for {
+		inner, err := p.session.AcceptStream()
+		if errors.Is(err, yamux.ErrKeepAliveTimeout) || errors.Is(err, yamux.ErrConnectionWriteTimeout) {
+			p.cancel(fmt.Errorf("%w: %w", ErrPeerLost, p.engine.timeoutError()))
+			return
+		} else if err != nil {
+			p.cancel(fmt.Errorf("%w: it closed the connection, or the network did", ErrPeerLost))
+			return
+		}
+		p.tasks.spawn(func() { p.answer(p.newStream(inner)) })
+	}
+}
+
+func (p *Peer) answer(stream *Stream) {
+	var call wire.Call
+	ctx, cancel := p.engine.bounded(p.ctx, p.ctx)
+	err := duringHandshake(ctx, stream, func() error { return wire.ReadMessage(stream, &call) })
+	cancel()
+	if err != nil {
+		return
+	}
+	if call.Stream != "" {
+		p.answerStream(stream, call.Stream)
+		return
+	}
+	defer stream.Close()
+	switch {
+	case call.Lane != nil:
+		p.answerLane(stream, *call.Lane)
+	case call.Attach != nil:
+		if grant, err := p.engine.describe(*call.Attach); err != nil {
+			_ = reply(stream, err)
+		} else {
+			_ = wire.WriteMessage(stream, wire.Answer{Grant: &grant})
+		}
+	default:
+		_ = reply(stream, p.engine.killLanes(p.ctx, call.Fence))
+	}
+}
+
+func reply(w io.Writer, err error) error {
+	code, text := encodeError(err)
+	return wire.WriteMessage(w, wire.Answer{Code: code, Text: text})
+}
