@@ -1,0 +1,106 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/vbauerster/mpb/v8"
+	"github.com/vbauerster/mpb/v8/decor"
+	"golang.org/x/term"
+)
+
+const (
+	barInterval  = 100 * time.Millisecond
+	lineInterval = 2 * time.Second
+)
+
+// A status is how far some work has come, in bytes.
+type status struct {
+	doing       string
+	done, total int64 // total is 0 until it is known
+	worked      int64 // the part of done that counts for the rate
+}
+
+// A meter words statuses.
+type meter struct {
+	began time.Time // when the last status without a total was seen
+}
+
+func (m *meter) describe(s status) string {
+	if s.total == 0 {
+		m.began = time.Now()
+		return ""
+	}
+	return fmt.Sprintf(" %d%%, %s of %s, %s", int(100*float64(s.done)/float64(s.total)),
+		formatSize(s.done), formatSize(s.total), formatRate(float64(s.worked)/time.Since(m.began).Seconds()))
+}
+
+// withProgress shows how work goes on while it runs: as a bar on a terminal, and
+// as lines elsewhere. It returns as soon as the work does.
+func withProgress(poll func() status, work func() error) error {
+	finished := make(chan struct{})
+	var display sync.WaitGroup
+	defer display.Wait()
+	defer close(finished)
+	show := showLines
+	if term.IsTerminal(int(stderr.file.Fd())) && os.Getenv("TERM") != "dumb" {
+		show = showBar
+	}
+	m := &meter{time.Now()}
+	display.Go(func() { show(poll, m, finished) })
+	return work()
+}
+
+func every(interval time.Duration, finished <-chan struct{}, do func()) {
+	for ticks := time.Tick(interval); ; {
+		select {
+		case <-ticks:
+			do()
+		case <-finished:
+			return
+		}
+	}
+}
+
+func showLines(poll func() status, m *meter, finished <-chan struct{}) {
+	every(lineInterval, finished, func() {
+		s := poll()
+		stderr.line("%s%s", s.doing, m.describe(s))
+	})
+}
+
+func showBar(poll func() status, m *meter, finished <-chan struct{}) {
+	refresh, stopped := make(chan any), make(chan any)
+	container := mpb.New(mpb.WithOutput(stderr.file), mpb.WithManualRefresh(refresh), mpb.WithShutdownNotifier(stopped))
+	defer container.Shutdown()
+	var bar *mpb.Bar
+	var before, after atomic.Value
+	text := func(v *atomic.Value) decor.Decorator {
+		return decor.Any(func(decor.Statistics) string { return v.Load().(string) })
+	}
+	draw := func() {
+		s := poll()
+		before.Store(s.doing)
+		after.Store(m.describe(s))
+		if bar == nil {
+			// Without a total of its own the bar never completes, so it may go back.
+			bar, _ = container.Add(0, mpb.BarStyle().Build(), mpb.PrependDecorators(text(&before)), mpb.AppendDecorators(text(&after)))
+			stderr.divert(container)
+		}
+		bar.SetTotal(s.total, false)
+		bar.SetCurrent(s.done)
+		select {
+		case refresh <- nil:
+		case <-stopped: // the terminal has gone
+		}
+	}
+	every(barInterval, finished, draw)
+	// Work that failed at once leaves no empty bar above its message.
+	if bar != nil || poll().done > 0 {
+		draw()
+		stderr.divert(nil)
+	}
+}

@@ -1,0 +1,124 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch"
+)
+
+func pullCommand() *cobra.Command {
+	var config headrace.Config
+	var opts dispatch.PullOptions
+	cmd := &cobra.Command{
+		Use:   "pull SOURCE... DEST",
+		Short: "Make DEST a verified copy of a served or local tree",
+		Long: `Make DEST a verified copy of a served or local tree, moving only what it lacks.
+
+A SOURCE is HOST[:PORT][/SUBDIR], or a local directory or file. Text that could
+be either is a path if it exists; headrace://HOST is always a host. Several
+SOURCEs are copies of one tree. A pull that was stopped resumes.`,
+		Example: "  headrace pull gpu-01 ./llama\n  headrace pull '[fd00::1]:9000/tokenizer' ./tokenizer --transport rdma --wait 2m",
+		Args:    takes(2, math.MaxInt, "SOURCE and DEST"),
+	}
+	dialOptions(cmd, &config, &opts.Wait)
+	treeOptions(cmd, &opts.Filter, &opts.FollowLinks)
+	cmd.Flags().StringVar(&opts.Expect, "expect", "", "take only the version with this `ID`")
+	choice(cmd, &opts.Stale, "stale", "delete|keep", "", "what to do with files that an earlier pull wrote and the source lacks")
+	cmd.Flags().Bool("direct", false, "use only the named sources and relay to nobody, as every pull does")
+	asJSON := jsonOption(cmd)
+
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		dest := args[len(args)-1]
+		if dest == "" {
+			return usagef("DEST is empty")
+		}
+		sources := make([]dispatch.Source, len(args)-1)
+		for i := range sources {
+			var err error
+			if sources[i], err = dispatch.ParseSource(args[i]); err != nil {
+				return usageError{err}
+			}
+		}
+		if err := opts.Filter.Validate(); err != nil {
+			return usageError{err}
+		}
+		if err := checkDial(config); err != nil {
+			return err
+		}
+		result, err := pull(cmd.Context(), config, sources, dest, opts)
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return stdout.json(newPullRecord(result))
+		}
+		return stdout.print("%s", describePull(result))
+	}
+	return cmd
+}
+
+func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source, dest string, opts dispatch.PullOptions) (result dispatch.Result, err error) {
+	// A local copy needs no engine, and so no key.
+	var engine *headrace.Engine
+	if slices.ContainsFunc(sources, func(s dispatch.Source) bool { return !s.IsLocal() }) {
+		if engine, err = headrace.New(config); err != nil {
+			return result, err
+		}
+		defer engine.Close()
+	}
+	opts.Timeout, opts.Logger, opts.Progress = config.Timeout, config.Logger, new(dispatch.Progress)
+	err = withProgress(func() status {
+		s := opts.Progress.Snapshot()
+		return status{s.Phase.String(), s.DoneBytes, s.TotalBytes, s.FetchedBytes}
+	}, func() error {
+		result, err = dispatch.Pull(ctx, engine, sources, dest, opts)
+		return err
+	})
+	return result, err
+}
+
+func describePull(r dispatch.Result) string {
+	tree := fmt.Sprintf("%s, %s", formatFiles(r.Files), formatSize(r.Bytes))
+	if r.FetchedBytes == 0 {
+		return fmt.Sprintf("Up to date: %s, nothing to move; version %s", tree, r.Version)
+	}
+	if r.FetchedBytes != r.Bytes {
+		tree += fmt.Sprintf(" (%s moved)", formatSize(r.FetchedBytes))
+	}
+	path := fmt.Sprintf("over %s, %s", r.Transport, formatEncrypted(r.Encrypted))
+	if r.Transport == "local" {
+		path = "by local copy"
+	}
+	return fmt.Sprintf("Pulled %s in %.2f s at %s %s; version %s",
+		tree, r.Duration.Seconds(), formatRate(float64(r.FetchedBytes)/r.Duration.Seconds()), path, r.Version)
+}
+
+type pullRecord struct {
+	Version      string         `json:"version"`
+	Files        int64          `json:"files"`
+	Bytes        int64          `json:"bytes"`
+	FetchedBytes int64          `json:"fetched_bytes"`
+	Seconds      float64        `json:"seconds"`
+	Transport    string         `json:"transport"`
+	Encrypted    bool           `json:"encrypted"`
+	Sources      []sourceRecord `json:"sources"`
+}
+
+type sourceRecord struct {
+	Address string `json:"address"`
+	Bytes   int64  `json:"bytes"`
+}
+
+func newPullRecord(r dispatch.Result) pullRecord {
+	sources := make([]sourceRecord, len(r.Sources))
+	for i, source := range r.Sources {
+		sources[i] = sourceRecord(source)
+	}
+	return pullRecord{r.Version, r.Files, r.Bytes, r.FetchedBytes, r.Duration.Seconds(), r.Transport, r.Encrypted, sources}
+}
