@@ -165,13 +165,13 @@ type cPortAttr struct {
 }
 
 type cGIDEntry struct {
-	_       structs.HostLayout
-	_       [0]uint64
-	gid     [16]byte `c:"gid"`
-	index   uint32   `c:"gid_index"`
-	port    uint32   `c:"port_num"`
-	kind    GIDType  `c:"gid_type"`
-	ifindex uint32   `c:"ndev_ifindex"`
+	_     structs.HostLayout
+	_     [0]uint64
+	gid   [16]byte `c:"gid"`
+	index uint32   `c:"gid_index"`
+	port  uint32   `c:"port_num"`
+	kind  GIDType  `c:"gid_type"`
+	_     uint32
 }
 
 type cQPInitAttr struct {

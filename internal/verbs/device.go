@@ -48,10 +48,9 @@ type Port struct {
 
 // A GID is one of a port's addresses.
 type GID struct {
-	Addr      netip.Addr // in 16 bytes, even for IPv4
-	Index     uint8
-	Type      GIDType
-	Interface int // the index of the network interface, or 0
+	Addr  netip.Addr // in 16 bytes, even for IPv4
+	Index uint8
+	Type  GIDType
 }
 
 func (s PortState) String() string {
@@ -175,7 +174,7 @@ func (d *Device) Ports() ([]Port, error) {
 		// A route has only 8 bits for the index.
 		if entry.index <= math.MaxUint8 {
 			port := &ports[entry.port-1]
-			port.GIDs = append(port.GIDs, GID{netip.AddrFrom16(entry.gid), uint8(entry.index), entry.kind, int(entry.ifindex)})
+			port.GIDs = append(port.GIDs, GID{netip.AddrFrom16(entry.gid), uint8(entry.index), entry.kind})
 		}
 	}
 	return ports, nil

@@ -79,7 +79,7 @@ func familyOf(gid verbs.GID) family {
 	return ipv6
 }
 
-func describePort(d *device, p verbs.Port, subnetBits func(verbs.GID) int) localPort {
+func describePort(d *device, p verbs.Port, assigned []net.Addr) localPort {
 	gids := slices.Clone(p.GIDs)
 	slices.SortStableFunc(gids, func(a, b verbs.GID) int { return cmp.Compare(familyOf(a), familyOf(b)) })
 	var addresses []address
@@ -89,7 +89,7 @@ func describePort(d *device, p verbs.Port, subnetBits func(verbs.GID) int) local
 		case infiniBand:
 			a.Bits = 64
 		case ipv4, ipv6:
-			a.Bits = subnetBits(gid)
+			a.Bits = subnetBits(assigned, a.GID)
 		case linkLocal, roceV1: // such addresses look alike on separate networks
 		}
 		addresses = append(addresses, a)
@@ -118,11 +118,10 @@ func describePort(d *device, p verbs.Port, subnetBits func(verbs.GID) int) local
 	}}
 }
 
-// subnetBits only orders the probes, so a failure is just an unknown subnet.
-func subnetBits(gid verbs.GID) int {
-	assigned, _ := (&net.Interface{Index: gid.Interface}).Addrs()
+// subnetBits returns the length of the subnet in which the host has addr, or 0.
+func subnetBits(assigned []net.Addr, addr netip.Addr) int {
 	for _, a := range assigned {
-		if subnet, ok := a.(*net.IPNet); ok && subnet.IP.Equal(gid.Addr.AsSlice()) {
+		if subnet, ok := a.(*net.IPNet); ok && subnet.IP.Equal(addr.AsSlice()) {
 			bits, _ := subnet.Mask.Size()
 			return bits
 		}

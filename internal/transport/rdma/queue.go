@@ -71,7 +71,11 @@ func (q *queue) post() error {
 }
 
 func (q *queue) reap() error {
-	ids, err := q.qp.Wait(q.settings.spin)
+	spin := q.settings.spin
+	if q.inFlight.bytes >= 2*q.settings.chainBytes {
+		spin = 0 // the next chain keeps the device busy while this thread wakes
+	}
+	ids, err := q.qp.Wait(spin)
 	if err != nil && q.pipe.Context().Err() != nil {
 		return context.Cause(q.pipe.Context())
 	}

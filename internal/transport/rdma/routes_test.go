@@ -1,6 +1,7 @@
 package rdma
 
 import (
+	"net"
 	"net/netip"
 	"slices"
 	"testing"
@@ -19,15 +20,13 @@ func ib(text string) gid { return gid{verbs.InfiniBand, text} }
 
 // described is a port whose subnets are /24 or /64.
 func described(p verbs.Port, gids ...gid) localPort {
+	var assigned []net.Addr
 	for i, g := range gids {
-		p.GIDs = append(p.GIDs, verbs.GID{Addr: netip.AddrFrom16(netip.MustParseAddr(g.text).As16()), Index: uint8(i), Type: g.kind})
+		addr := netip.MustParseAddr(g.text)
+		p.GIDs = append(p.GIDs, verbs.GID{Addr: netip.AddrFrom16(addr.As16()), Index: uint8(i), Type: g.kind})
+		assigned = append(assigned, &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(min(addr.BitLen()-8, 64), addr.BitLen())})
 	}
-	return describePort(&device{Device: &verbs.Device{Name: "nic", ReadsIssued: 16, ReadsServed: 16}}, p, func(g verbs.GID) int {
-		if g.Addr.Is4In6() {
-			return 24
-		}
-		return 64
-	})
+	return describePort(&device{Device: &verbs.Device{Name: "nic", ReadsIssued: 16, ReadsServed: 16}}, p, assigned)
 }
 
 func active(gids ...gid) port { return described(verbs.Port{State: verbs.PortActive}, gids...).port }

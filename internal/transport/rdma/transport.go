@@ -7,6 +7,7 @@ package rdma
 import (
 	"errors"
 	"fmt"
+	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -139,9 +140,10 @@ func (t *Transport) survey() ([]localPort, *transport.Unavailable) {
 	if len(t.names) > 0 {
 		names = t.names
 	}
+	assigned, _ := net.InterfaceAddrs() // they only order the probes
 	var ports []localPort
 	for _, name := range names {
-		found, err := t.portsOf(name)
+		found, err := t.portsOf(name, assigned)
 		if err != nil {
 			found = []localPort{{description: Device{Name: name, Err: err}}}
 		}
@@ -150,7 +152,7 @@ func (t *Transport) survey() ([]localPort, *transport.Unavailable) {
 	return ports, nil
 }
 
-func (t *Transport) portsOf(name string) ([]localPort, error) {
+func (t *Transport) portsOf(name string, assigned []net.Addr) ([]localPort, error) {
 	t.devices.Lock()
 	defer t.devices.Unlock()
 	d := t.devices.byName[name]
@@ -165,7 +167,7 @@ func (t *Transport) portsOf(name string) ([]localPort, error) {
 	found, err := d.Ports()
 	ports := make([]localPort, len(found))
 	for i, p := range found {
-		ports[i] = describePort(d, p, subnetBits)
+		ports[i] = describePort(d, p, assigned)
 	}
 	return ports, err
 }
