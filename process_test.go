@@ -1,0 +1,467 @@
+package headrace_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"net/rpc"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/headrace/headrace"
+)
+
+// The other end of a conformance test is a second process of this test binary,
+// which the test drives by RPC over its standard streams.
+
+const (
+	testKey      = "0123456789abcdef0123456789abcdef"
+	childEnv     = "HEADRACE_TEST_CHILD"
+	patience     = 60 * time.Second // for what must happen; never a speed target
+	quietPeriod  = 150 * time.Millisecond
+	canary       = 0xCA
+	poison       = 0xBD
+	fileSetFiles = 37
+)
+
+var discard = slog.New(slog.DiscardHandler)
+
+func TestMain(m *testing.M) {
+	denyProcessReadsIfAsked()
+	if os.Getenv(childEnv) != "" {
+		server := rpc.NewServer()
+		if err := server.Register(new(Child)); err != nil {
+			panic(err)
+		}
+		server.ServeConn(stdio{os.Stdin, os.Stdout})
+		return
+	}
+	goleak.VerifyTestMain(m)
+}
+
+type stdio struct {
+	io.Reader
+	io.WriteCloser
+}
+
+// A kind is a way to make a region.
+type kind string
+
+const (
+	allocated kind = "allocated"
+	own       kind = "own"
+	oneFile   kind = "file"
+	fileSet   kind = "files"
+)
+
+var kinds = []kind{allocated, own, oneFile, fileSet}
+
+func (k kind) isHost() bool { return k == allocated || k == own }
+
+// A store is a region whose bytes a test can reach behind the engine's back.
+type store struct {
+	*headrace.Region
+	memory []byte
+	files  []*os.File
+	starts []int64 // of each file, and then the end
+}
+
+func newStore(engine *headrace.Engine, k kind, size int64, dir string) (s *store, err error) {
+	s = new(store)
+	switch k {
+	case allocated:
+		if s.Region, err = engine.Alloc(size); err == nil {
+			s.memory = s.Bytes()
+		}
+	case own:
+		s.memory = make([]byte, size)
+		s.Region, err = engine.Register(s.memory)
+	case oneFile:
+		if err = s.createFiles(dir, []int64{0, size}); err == nil {
+			s.Region, err = engine.RegisterFile(s.files[0])
+		}
+	case fileSet:
+		// Cubes give files from a few bytes to a twelfth of the whole.
+		var starts []int64
+		for i := range int64(fileSetFiles + 1) {
+			starts = append(starts, size*i*i*i/(fileSetFiles*fileSetFiles*fileSetFiles))
+		}
+		if err = s.createFiles(dir, starts); err == nil {
+			s.Region, err = engine.RegisterFiles(storeFiles{s})
+		}
+	}
+	return s, err
+}
+
+func (s *store) createFiles(dir string, starts []int64) error {
+	s.starts = starts
+	for i := range starts[1:] {
+		file, err := os.CreateTemp(dir, "")
+		if err != nil {
+			return err
+		}
+		s.files = append(s.files, file)
+		if err := file.Truncate(starts[i+1] - starts[i]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+type storeFiles struct{ *store }
+
+func (f storeFiles) Size() int64             { return f.starts[len(f.files)] }
+func (f storeFiles) Release(headrace.Extent) {}
+func (f storeFiles) Acquire(offset int64) (headrace.Extent, error) {
+	for i, file := range f.files {
+		if offset < f.starts[i+1] {
+			return headrace.Extent{FD: int(file.Fd()), Start: f.starts[i], Size: f.starts[i+1] - f.starts[i]}, nil
+		}
+	}
+	return headrace.Extent{}, io.EOF
+}
+
+func (s *store) access(call func(*os.File, []byte, int64) (int, error), b []byte, offset int64) {
+	for i, file := range s.files {
+		from, to := max(offset, s.starts[i]), min(offset+int64(len(b)), s.starts[i+1])
+		if from < to {
+			if _, err := call(file, b[from-offset:to-offset], from-s.starts[i]); err != nil {
+				panic(err)
+			}
+		}
+	}
+}
+
+func (s *store) put(offset int64, b []byte) {
+	if s.files == nil {
+		copy(s.memory[offset:], b)
+	}
+	s.access((*os.File).WriteAt, b, offset)
+}
+
+func (s *store) get(offset, length int64) []byte {
+	b := make([]byte, length)
+	if s.files == nil {
+		copy(b, s.memory[offset:])
+	}
+	s.access((*os.File).ReadAt, b, offset)
+	return b
+}
+
+func (s *store) all() []byte     { return s.get(0, s.Size()) }
+func (s *store) fill(value byte) { s.put(0, bytes.Repeat([]byte{value}, int(s.Size()))) }
+
+func (s *store) holdsOnly(value byte) bool {
+	return bytes.Count(s.all(), []byte{value}) == int(s.Size())
+}
+
+func (s *store) closeFiles() {
+	for _, file := range s.files {
+		_ = file.Close()
+	}
+}
+
+func pattern(seed uint64, size int64) []byte {
+	// A prime period keeps a misplaced copy from matching, and is quick to make.
+	period := make([]byte, 65521)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(period)
+	return bytes.Repeat(period, int(size)/len(period)+1)[:size]
+}
+
+// resources counts what an engine could leak, other than goroutines.
+func resources() string {
+	if runtime.GOOS != "linux" {
+		return ""
+	}
+	var sockets, others int
+	links, _ := filepath.Glob("/proc/self/fd/*")
+	for _, link := range links {
+		switch target, _ := os.Readlink(link); {
+		case strings.HasPrefix(target, "socket:"):
+			sockets++
+		case strings.Contains(target, "memfd:") || strings.Contains(target, "infiniband") || strings.HasPrefix(target, os.TempDir()):
+			others++
+		}
+	}
+	maps, _ := os.ReadFile("/proc/self/maps")
+	return fmt.Sprintf("%d sockets, %d files, %d mappings", sockets, others, bytes.Count(maps, []byte("memfd:headrace")))
+}
+
+// Child is what the second process can be told to do.
+type Child struct {
+	engine  *headrace.Engine
+	before  string
+	dir     string
+	stores  []*store
+	exports map[string]*headrace.Export
+	loop    func() LoopReport
+}
+
+// Args has the fields of all of Child's methods.
+type Args struct {
+	Encrypt        headrace.Encryption
+	Transport      headrace.Transport
+	Dir, Address   string
+	Token          string
+	Kind           kind
+	Store          int
+	Offset, Length int64
+	Rights         headrace.Rights
+	Lifetime       time.Duration
+	Bytes          []byte
+	Value          byte
+}
+
+func (c *Child) Start(a Args, address *string) (err error) {
+	c.before, c.dir, c.exports = resources(), a.Dir, map[string]*headrace.Export{}
+	if c.engine, err = headrace.New(profile{transport: a.Transport, encrypt: a.Encrypt}.config()); err == nil {
+		*address = c.engine.Addr()
+	}
+	return err
+}
+
+func (c *Child) Stop(Args, *bool) error {
+	if err := c.engine.Close(); err != nil {
+		return err
+	}
+	for _, s := range c.stores {
+		s.closeFiles()
+	}
+	if after := resources(); after != c.before {
+		return fmt.Errorf("the child had %s and now has %s", c.before, after)
+	}
+	return goleak.Find(goleak.IgnoreAnyFunction("net/rpc.(*Server).ServeCodec"))
+}
+
+func (c *Child) Dial(a Args, _ *bool) error {
+	_, err := c.engine.Connect(context.Background(), a.Address)
+	return err
+}
+
+func (c *Child) NewStore(a Args, index *int) error {
+	s, err := newStore(c.engine, a.Kind, a.Length, c.dir)
+	*index, c.stores = len(c.stores), append(c.stores, s)
+	return err
+}
+
+func (c *Child) Put(a Args, _ *bool) error {
+	c.stores[a.Store].put(a.Offset, a.Bytes)
+	return nil
+}
+
+func (c *Child) Get(a Args, b *[]byte) error {
+	*b = c.stores[a.Store].get(a.Offset, a.Length)
+	return nil
+}
+
+func (c *Child) Fill(a Args, _ *bool) error {
+	c.stores[a.Store].fill(a.Value)
+	return nil
+}
+
+func (c *Child) Truncate(a Args, _ *bool) error { return c.stores[a.Store].files[0].Truncate(a.Length) }
+
+func (c *Child) Export(a Args, token *string) error {
+	x, err := c.stores[a.Store].Export(headrace.ExportConfig{Offset: a.Offset, Length: a.Length, Rights: a.Rights, Lifetime: a.Lifetime})
+	if err == nil {
+		*token, c.exports[x.Token()] = x.Token(), x
+	}
+	return err
+}
+
+func (c *Child) Update(a Args, _ *bool) error {
+	return c.exports[a.Token].Update(c.stores[a.Store].Region, a.Offset, a.Length)
+}
+
+func (c *Child) CloseExport(a Args, _ *bool) error { return c.exports[a.Token].Close() }
+
+// Notified is a notification, and the store as it was when that arrived.
+type Notified struct{ Message, Store []byte }
+
+func (c *Child) Notification(a Args, got *Notified) error {
+	ctx, cancel := context.WithTimeout(context.Background(), a.Lifetime)
+	defer cancel()
+	n, err := c.exports[a.Token].Notification(ctx)
+	*got = Notified{n.Message, c.stores[a.Store].all()}
+	return err
+}
+
+// LoopReport is how a loop of transfers ended.
+type LoopReport struct {
+	SawPoison    bool // in a read that succeeded
+	ExportClosed bool
+	Err          string
+}
+
+// StartLoop reads or writes a whole export until that fails. It returns once
+// the first transfer has succeeded.
+func (c *Child) StartLoop(a Args, _ *bool) error {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	peer, err := c.engine.Connect(ctx, a.Address)
+	var remote *headrace.Remote
+	if err == nil {
+		remote, err = peer.Attach(ctx, a.Token)
+	}
+	var local *store
+	if err == nil {
+		local, err = newStore(c.engine, allocated, remote.Size(), "")
+	}
+	move := func() (err error) {
+		if a.Rights == headrace.Read {
+			_, err = remote.Read(ctx, local.Region, whole(local.Size()))
+		} else {
+			_, err = remote.Write(ctx, local.Region, whole(local.Size()))
+		}
+		return err
+	}
+	if err == nil {
+		err = move()
+	}
+	if err != nil {
+		cancel()
+		return err
+	}
+	done := make(chan LoopReport, 1)
+	c.loop = func() LoopReport { return <-done }
+	go func() {
+		defer cancel()
+		var report LoopReport
+		err := move()
+		for ; err == nil; err = move() {
+			report.SawPoison = report.SawPoison || bytes.IndexByte(local.memory, poison) >= 0
+		}
+		report.ExportClosed, report.Err = errors.Is(err, headrace.ErrExportClosed), err.Error()
+		done <- report
+	}()
+	return nil
+}
+
+func (c *Child) WaitLoop(_ Args, report *LoopReport) error {
+	*report = c.loop()
+	return nil
+}
+
+func whole(size int64) []headrace.Span { return []headrace.Span{{Length: size}} }
+
+// A child is the test's handle on the second process.
+type child struct {
+	t       *testing.T
+	process *exec.Cmd
+	client  *rpc.Client
+	address string
+	kill    func()
+	killed  bool
+}
+
+func startChild(t *testing.T, p profile) *child {
+	t.Helper()
+	c := &child{t: t, process: exec.Command(os.Args[0])}
+	c.process.Env, c.process.Stderr = append(os.Environ(), childEnv+"=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1"), os.Stderr
+	in, out := must(c.process.StdinPipe())(t), must(c.process.StdoutPipe())(t)
+	check(t, c.process.Start())
+	c.client = rpc.NewClient(stdio{out, in})
+	c.kill = sync.OnceFunc(func() {
+		c.killed = true
+		_ = c.process.Process.Kill()
+		_ = c.process.Wait()
+		_ = c.client.Close()
+	})
+	dir := t.TempDir()
+	t.Cleanup(func() {
+		defer c.kill()
+		if !c.killed {
+			c.thaw()
+			c.do("Stop", Args{})
+		}
+	})
+	c.address = call[string](c, "Start", Args{Transport: p.transport, Encrypt: p.encrypt, Dir: dir})
+	return c
+}
+
+func call[T any](c *child, method string, args Args) (result T) {
+	c.t.Helper()
+	if err := c.client.Call("Child."+method, args, &result); err != nil {
+		c.t.Fatalf("%s in the child: %v", method, err)
+	}
+	return result
+}
+
+func (c *child) do(method string, args Args) {
+	c.t.Helper()
+	call[bool](c, method, args)
+}
+
+// freeze returns once every thread of the child has stopped.
+func (c *child) freeze() {
+	c.t.Helper()
+	check(c.t, c.process.Process.Signal(syscall.SIGSTOP))
+	for {
+		var status syscall.WaitStatus
+		if _, err := syscall.Wait4(c.process.Process.Pid, &status, syscall.WUNTRACED, nil); !errors.Is(err, syscall.EINTR) {
+			check(c.t, err)
+			return
+		}
+	}
+}
+
+func (c *child) thaw() { _ = c.process.Process.Signal(syscall.SIGCONT) }
+
+func check(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func must[T any](value T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
+		t.Helper()
+		check(t, err)
+		return value
+	}
+}
+
+func wantError(t testing.TB, got, want error) {
+	t.Helper()
+	if !errors.Is(got, want) {
+		t.Fatalf("got error %q, want %q", got, want)
+	}
+}
+
+func wantBytes(t testing.TB, what string, got, want []byte) {
+	t.Helper()
+	if bytes.Equal(got, want) {
+		return
+	}
+	at := 0
+	for at < min(len(got), len(want)) && got[at] == want[at] {
+		at++
+	}
+	t.Fatalf("%s: %d bytes differ from the %d wanted, first at %d", what, len(got), len(want), at)
+}
+
+func newEngine(t testing.TB, config headrace.Config) *headrace.Engine {
+	t.Helper()
+	if config.Key == "" {
+		config.Key = testKey
+	}
+	if config.Logger == nil {
+		config.Logger = discard
+	}
+	engine := must(headrace.New(config))(t)
+	t.Cleanup(func() { check(t, engine.Close()) })
+	return engine
+}
