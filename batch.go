@@ -54,13 +54,22 @@ func (b *batch) run(ctx context.Context, total int64) error {
 		return err
 	}
 	if b.notify {
-		// A second try could deliver it twice.
-		return b.onLane(ctx, 1, func(l *lane) error { return l.notify(b.attachment, b.message) })
+		return b.sendNotification(ctx)
 	}
 	if b.lent.Load() || total == 0 || b.attachment.mayHaveExpired() {
 		return b.confirm(ctx)
 	}
 	return nil
+}
+
+func (b *batch) sendNotification(ctx context.Context) error {
+	notifying := b.remote.peer.notifying.enter(nil)
+	if notifying == nil {
+		return fmt.Errorf("%w: it is closing the connection", ErrPeerLost)
+	}
+	defer notifying.leave()
+	// A second try could deliver it twice.
+	return b.onLane(ctx, 1, func(l *lane) error { return l.notify(b.attachment, b.message) })
 }
 
 // confirm checks that the grant outlived the transfer. Bytes that went by

@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	mathrand "math/rand/v2"
 	"net"
 	"sync"
 	"time"
@@ -85,6 +86,32 @@ func (e *Engine) Connect(ctx context.Context, address string) (*Peer, error) {
 	}
 	return peer, nil
 }
+
+// Await is Connect for an engine that may not be up yet. It tries again until
+// wait has passed, unless the other end proves to have another key or version.
+func (e *Engine) Await(ctx context.Context, address string, wait time.Duration) (*Peer, error) {
+	if _, err := ParseAddress(address); err != nil {
+		return nil, err
+	}
+	for end, pause := time.Now().Add(wait), minRedial; ; pause = min(2*pause, maxRedial) {
+		peer, err := e.Connect(ctx, address)
+		if err == nil || errors.Is(err, ErrKeyMismatch) || errors.Is(err, errOtherVersion) || e.ctx.Err() != nil || !time.Now().Before(end) {
+			return peer, err
+		}
+		// The jitter spreads out a fleet that lost its source at one moment.
+		select {
+		case <-time.After(min(pause/2+mathrand.N(pause/2), time.Until(end))):
+		case <-ctx.Done():
+			return nil, fmt.Errorf("%w (%w)", err, ctx.Err())
+		}
+	}
+}
+
+// The pause between the attempts of Await doubles from minRedial to maxRedial.
+const (
+	minRedial = 50 * time.Millisecond
+	maxRedial = time.Second
+)
 
 func (e *Engine) dialPeer(ctx context.Context, address string) (*Peer, error) {
 	if err := context.Cause(e.ctx); err != nil {

@@ -39,7 +39,8 @@ var (
 	// ErrNoListener means that the peer takes no stream of that name.
 	ErrNoListener = errors.New("the peer does not listen for that stream")
 
-	errRefused = errors.New("the peer refused the call")
+	errRefused      = errors.New("the peer refused the call")
+	errOtherVersion = errors.New("run the same release at both")
 )
 
 type kindError struct {

@@ -147,7 +147,7 @@ func (e *Engine) greet(conn net.Conn) (terms, error) {
 // connection's far end is an address of this host.
 func settleTerms(ours, theirs wire.Hello, ownAddress bool) (terms, error) {
 	if theirs.Version != ours.Version {
-		return terms{}, fmt.Errorf("the peer speaks protocol version %d and this end %d; run the same release at both", theirs.Version, ours.Version)
+		return terms{}, fmt.Errorf("the peer speaks protocol version %d and this end %d; %w", theirs.Version, ours.Version, errOtherVersion)
 	}
 	var ourPolicy, theirPolicy Encryption
 	if err := errors.Join(ourPolicy.UnmarshalText([]byte(ours.Encrypt)), theirPolicy.UnmarshalText([]byte(theirs.Encrypt))); err != nil {

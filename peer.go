@@ -44,6 +44,9 @@ type Peer struct {
 	// owesDelivery is set once the application has said something that a Close
 	// could cut off.
 	owesDelivery atomic.Bool
+	// notifying holds the writes that wait for the answer to a notification. That
+	// comes on a lane, which the end of the control channel could overtake.
+	notifying gate
 }
 
 // newPeer takes over conn.
@@ -98,7 +101,7 @@ func (p *Peer) run(closing context.Context) {
 	select {
 	case <-p.ctx.Done():
 	case <-closing.Done():
-		p.deliverStreams()
+		p.sayGoodbye()
 		p.cancel(context.Cause(closing))
 	}
 	p.quit(nil)
@@ -110,13 +113,13 @@ func (p *Peer) run(closing context.Context) {
 	}
 }
 
-// deliverStreams gives what was written to streams a moment to arrive: the
-// answer to a call proves that everything before it has.
-func (p *Peer) deliverStreams() {
+// sayGoodbye gives what was written to streams, and the answers to notifications,
+// a moment to arrive.
+func (p *Peer) sayGoodbye() {
 	if p.owesDelivery.Load() {
 		ctx, cancel := context.WithTimeout(context.Background(), linger)
 		defer cancel()
-		_, _ = p.ask(ctx, wire.Call{})
+		_, _ = p.ask(ctx, wire.Call{Goodbye: true})
 	}
 }
 
@@ -241,6 +244,9 @@ func (p *Peer) answer(stream *Stream) {
 		} else {
 			_ = wire.WriteMessage(stream, wire.Answer{Grant: &grant})
 		}
+	case call.Goodbye:
+		p.notifying.close()
+		_ = reply(stream, nil)
 	default:
 		_ = reply(stream, p.engine.killLanes(p.ctx, call.Fence))
 	}

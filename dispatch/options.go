@@ -5,6 +5,7 @@ package dispatch
 import (
 	"fmt"
 	"log/slog"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -45,7 +46,8 @@ type PullOptions struct {
 	// Expect is the only version id to take, or its first 12 or more digits.
 	Expect string
 	Stale  Stale
-	// Wait is how long to go on trying a source that is not up yet.
+	// Wait is how long to go on trying a source that is not up yet. One that is
+	// lost during the pull is tried for that long too, or for Timeout if longer.
 	Wait time.Duration
 	// Timeout is how long a server may show no progress while it lists and
 	// hashes; 0 means headrace.DefaultTimeout. Connecting and moving data are
@@ -90,6 +92,18 @@ func (s *Stale) UnmarshalText(text []byte) error {
 	*s = Stale(index)
 	return nil
 }
+
+var expectPattern = regexp.MustCompile(`^([0-9a-f]{12,64})?$`)
+
+// Validate reports the first option that is malformed.
+func (o PullOptions) Validate() error {
+	if !expectPattern.MatchString(o.expected()) {
+		return fmt.Errorf("%q is not a version id, which has 12 to 64 hexadecimal digits", o.Expect)
+	}
+	return o.Filter.Validate()
+}
+
+func (o PullOptions) expected() string { return strings.ToLower(strings.TrimSpace(o.Expect)) }
 
 func orSilent(logger *slog.Logger) *slog.Logger {
 	if logger == nil {

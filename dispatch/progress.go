@@ -1,6 +1,8 @@
 package dispatch
 
 import (
+	"cmp"
+	"sync"
 	"sync/atomic"
 
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
@@ -60,4 +62,24 @@ func (p *Progress) startTransfer(files, bytes int64) {
 	p.files.Store(files)
 	p.bytes.Store(bytes)
 	p.enter(PhaseTransferring)
+}
+
+// pathsUsed sums up the paths that carried a pull's bytes.
+type pathsUsed struct {
+	mu        sync.Mutex
+	transport string
+	plain     bool
+}
+
+func (p *pathsUsed) add(transport string, encrypted bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.transport != "" && p.transport != transport {
+		transport = "mixed"
+	}
+	p.transport, p.plain = transport, p.plain || !encrypted
+}
+
+func (p *pathsUsed) summary() (transport string, encrypted bool) {
+	return cmp.Or(p.transport, "none"), p.transport != "" && !p.plain
 }

@@ -1,12 +1,22 @@
 package dispatch
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"runtime"
 	"time"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/dirsink"
+	"github.com/headrace/headrace/dispatch/internal/glob"
+	"github.com/headrace/headrace/dispatch/internal/manifest"
+	"github.com/headrace/headrace/dispatch/internal/pipeline"
 )
+
+// maxChanges is how often a pull starts again because its source changed.
+const maxChanges = 3
 
 // A Result describes a pull that succeeded.
 type Result struct {
@@ -25,7 +35,148 @@ type SourceResult struct {
 	Bytes   int64
 }
 
-// Pull makes dest a verified copy of the source.
+// An origin is a source for the length of a pull.
+type origin interface {
+	// list starts an attempt with the tree as it is now. disputed holds the
+	// offsets of chunks that failed their check in earlier attempts.
+	list(ctx context.Context, disputed []int64) (offer, error)
+	// regain returns nil if err was the loss of the source, and it is back.
+	regain(ctx context.Context, err error) error
+	close()
+}
+
+// An offer is one attempt's view of an origin.
+type offer interface {
+	pipeline.Catalog
+	pipeline.Source
+	// lookahead is for pipeline.Plan.
+	lookahead() int
+	Close()
+}
+
+// A pull is one call of Pull.
+type pull struct {
+	PullOptions
+	dest   string
+	filter glob.Filter
+	paths  pathsUsed
+}
+
+// Pull makes dest a verified copy of the source, and moves only what dest lacks.
+// If it fails or is cancelled, dest is as it was and the next call resumes.
+// engine may be nil if the source is local. There can be only one source.
 func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest string, opts PullOptions) (Result, error) {
-	return Result{}, errors.ErrUnsupported
+	began := time.Now()
+	p, err := newPull(sources, dest, opts)
+	if err != nil {
+		return Result{}, err
+	}
+	if err := dirsink.Recover(dest, p.Logger); err != nil {
+		return Result{}, err
+	}
+	source := sources[0]
+	var from origin = &localOrigin{p, source}
+	if !source.IsLocal() {
+		if from, err = connect(ctx, p, engine, source); err != nil {
+			return Result{}, err
+		}
+	}
+	defer from.close()
+
+	result, err := p.run(ctx, from)
+	if err != nil {
+		return Result{}, cmp.Or(ctx.Err(), err)
+	}
+	p.Progress.enter(PhaseDone)
+	result.FetchedBytes, result.Duration = p.Progress.counters.Fetched.Load(), time.Since(began)
+	result.Transport, result.Encrypted = p.paths.summary()
+	result.Sources = []SourceResult{{cmp.Or(source.address, source.text), result.FetchedBytes}}
+	return result, nil
+}
+
+func newPull(sources []Source, dest string, opts PullOptions) (*pull, error) {
+	switch {
+	case len(sources) != 1:
+		return nil, fmt.Errorf("a pull takes one source, not %d", len(sources))
+	case dest == "":
+		return nil, errors.New("the destination is empty")
+	}
+	if err := opts.Validate(); err != nil {
+		return nil, err
+	}
+	opts.Logger, opts.Timeout = orSilent(opts.Logger), cmp.Or(opts.Timeout, headrace.DefaultTimeout)
+	if opts.Progress == nil {
+		opts.Progress = new(Progress)
+	}
+	filter, err := opts.Filter.compile()
+	return &pull{PullOptions: opts, dest: dest, filter: filter}, err
+}
+
+// run makes attempts until one commits. Each keeps what the last had staged, as
+// far as that matches the source as it is then.
+func (p *pull) run(ctx context.Context, from origin) (Result, error) {
+	var disputed []int64
+	for changes := 0; ; {
+		result, err := p.attempt(ctx, from, disputed)
+		switch {
+		case err == nil || ctx.Err() != nil:
+			return result, err
+		case !errors.Is(err, ErrChanged) && !errors.Is(err, headrace.ErrStorage):
+			if err := from.regain(ctx, err); err != nil {
+				return result, err
+			}
+			continue
+		case changes == maxChanges:
+			return result, err
+		}
+		changes++
+		p.Logger.Info("listing the source again", "reason", err)
+		if mismatch, ok := errors.AsType[*pipeline.MismatchError](err); ok {
+			disputed = append(disputed, mismatch.Offset)
+		}
+	}
+}
+
+func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Result, error) {
+	p.Progress.enter(PhaseListing)
+	offered, err := from.list(ctx, disputed)
+	if err != nil {
+		return Result{}, err
+	}
+	defer offered.Close()
+	listing := offered.Listing()
+	sink, err := dirsink.Open(p.dest, listing, dirsink.Options{
+		DeleteStale: p.Stale == StaleDelete, KeepStale: p.Stale == StaleKeep, Filter: p.filter, Logger: p.Logger,
+	})
+	if err != nil {
+		return Result{}, err
+	}
+	defer sink.Close()
+
+	p.Progress.startTransfer(listing.Files, listing.Bytes)
+	err = pipeline.Run(ctx, pipeline.Plan{
+		Catalog: offered, Supplies: []pipeline.Supply{{Source: offered, Workers: workers()}}, Sink: sink,
+		Lookahead: offered.lookahead(), Counters: &p.Progress.counters,
+	})
+	if err == nil {
+		err = manifest.CheckVersion(offered.Version(), p.expected())
+	}
+	if err != nil {
+		return Result{}, err
+	}
+	p.Progress.enter(PhaseCommitting)
+	return Result{Version: offered.Version(), Files: listing.Files, Bytes: listing.Bytes}, sink.Commit(offered.Version())
+}
+
+// workers is twice the cores, so that one waits for the network or the disk
+// while another has the core.
+func workers() int { return min(max(2*runtime.GOMAXPROCS(0), 4), 32) }
+
+func sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }

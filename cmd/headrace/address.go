@@ -2,16 +2,12 @@ package main
 
 import (
 	"context"
-	"errors"
-	"net"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/headrace/headrace"
 )
-
-const redialInterval = 200 * time.Millisecond
 
 // parseListen also takes a bare port.
 func parseListen(text string) (string, error) {
@@ -39,25 +35,16 @@ func optionalAddress(args []string) (string, error) {
 	return address, nil
 }
 
-// dial makes an engine and connects it, trying for as long as wait while the
-// network says that nobody is there. The caller closes the engine.
+// dial makes an engine and connects it. The caller closes the engine.
 func dial(ctx context.Context, config headrace.Config, address string, wait time.Duration) (*headrace.Engine, *headrace.Peer, error) {
 	engine, err := headrace.New(config)
 	if err != nil {
 		return nil, nil, err
 	}
-	for end := time.Now().Add(wait); ; {
-		peer, err := engine.Connect(ctx, address)
-		if err == nil {
-			return engine, peer, nil
-		}
-		if _, nobody := errors.AsType[net.Error](err); !nobody || ctx.Err() != nil || time.Now().After(end) {
-			engine.Close()
-			return nil, nil, err
-		}
-		select {
-		case <-time.After(redialInterval):
-		case <-ctx.Done():
-		}
+	peer, err := engine.Await(ctx, address, wait)
+	if err != nil {
+		engine.Close()
+		return nil, nil, err
 	}
+	return engine, peer, nil
 }

@@ -45,7 +45,7 @@ SOURCEs are copies of one tree. A pull that was stopped resumes.`,
 				return usageError{err}
 			}
 		}
-		if err := opts.Filter.Validate(); err != nil {
+		if err := opts.Validate(); err != nil {
 			return usageError{err}
 		}
 		if err := checkDial(config); err != nil {

@@ -45,12 +45,13 @@ type Hello struct {
 }
 
 // A Call is the first message on each stream of the control channel. One of its
-// fields is set; a Call with none is answered and does nothing.
+// fields is set.
 type Call struct {
-	Stream string    `json:"stream,omitempty"` // hand the stream to the listener of this name
-	Attach *ID       `json:"attach,omitempty"` // describe this export
-	Lane   *LaneCall `json:"lane,omitempty"`   // serve a new lane
-	Fence  []ID      `json:"fence,omitempty"`  // answer once these lanes are dead
+	Stream  string    `json:"stream,omitempty"`  // hand the stream to the listener of this name
+	Attach  *ID       `json:"attach,omitempty"`  // describe this export
+	Lane    *LaneCall `json:"lane,omitempty"`    // serve a new lane
+	Fence   []ID      `json:"fence,omitempty"`   // answer once these lanes are dead
+	Goodbye bool      `json:"goodbye,omitempty"` // answer once all that was said has been taken in
 }
 
 // A LaneCall carries the single-use ticket that binds a lane's connection to

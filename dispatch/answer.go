@@ -1,0 +1,113 @@
+package dispatch
+
+import (
+	"context"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/manifest"
+	"github.com/headrace/headrace/dispatch/internal/tree"
+)
+
+const (
+	// signsPerTimeout is how often a busy server speaks within a puller's timeout.
+	signsPerTimeout = 4
+	minSignInterval = 10 * time.Millisecond
+)
+
+// answer serves one pull. Its files stay exported until the puller closes the stream.
+func (s *Server) answer(ctx context.Context, stream *headrace.Stream) {
+	var helpers sync.WaitGroup
+	defer helpers.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	helpers.Go(func() {
+		<-ctx.Done()
+		_ = stream.Close()
+	})
+
+	out := manifest.NewWriter(stream)
+	working, stopWorking := context.WithCancel(ctx)
+	finish := func(err error) {
+		if stopWorking(); err != nil && ctx.Err() == nil {
+			s.logger.Warn("a pull could not be served", "peer", stream.Peer().Addr(), "error", err)
+			_ = out.Fail(err)
+		}
+	}
+	_ = stream.SetReadDeadline(time.Now().Add(headrace.DefaultTimeout))
+	request, err := manifest.ReadRequest(stream)
+	if err != nil {
+		finish(err)
+		return
+	}
+	_ = stream.SetReadDeadline(time.Time{})
+	helpers.Go(func() {
+		_, _ = io.Copy(io.Discard, stream)
+		cancel()
+	})
+	helpers.Go(func() { s.showLife(working, out, request.Timeout) })
+	finish(s.offer(ctx, request, out, finish))
+}
+
+// showLife speaks only while work goes on, so that a hung disk times the puller out.
+func (s *Server) showLife(ctx context.Context, out *manifest.Writer, timeout time.Duration) {
+	for seen := s.hasher.Activity.Load(); sleep(ctx, max(timeout/signsPerTimeout, minSignInterval)) == nil; {
+		if now := s.hasher.Activity.Load(); now != seen {
+			seen = now
+			_ = out.Alive()
+		}
+	}
+}
+
+// offer sends the manifest, calls finish with the outcome, and holds the export
+// until ctx ends. It returns an error only if it does not get that far.
+func (s *Server) offer(ctx context.Context, request manifest.Request, out *manifest.Writer, finish func(error)) error {
+	whole, err := s.lister.Current(ctx)
+	if err != nil {
+		return err
+	}
+	part, err := whole.Part(request.Subdir, request.Include, request.Exclude)
+	if err != nil {
+		return err
+	}
+	for _, offset := range request.Disputed {
+		if path, forgot := s.hasher.Recheck(ctx, part, offset); forgot {
+			s.logger.Warn("a file changed though its size and times did not, so the tree is hashed again", "file", path)
+		}
+	}
+	if err := s.hasher.CheckVersion(ctx, part, request.Expect); err != nil {
+		return err
+	}
+
+	files := part.Open()
+	defer files.Close()
+	region, err := s.engine.RegisterFiles(files)
+	if err != nil {
+		return err
+	}
+	defer region.Close()
+	export, err := region.Export(headrace.ExportConfig{Rights: headrace.Read})
+	if err != nil {
+		return err
+	}
+	// The export outlasts a failure too, so that the puller learns of that from
+	// the manifest, with its reason, and not from a read.
+	finish(s.sendManifest(ctx, part, export.Token(), out))
+	s.keepHashesOf(whole)
+	<-ctx.Done()
+	return nil
+}
+
+func (s *Server) sendManifest(ctx context.Context, t *tree.Tree, token string, out *manifest.Writer) error {
+	if err := out.Listing(t.Listing, token); err != nil {
+		return err
+	}
+	catalog := s.hasher.Catalog(t)
+	defer catalog.Close()
+	if err := catalog.Each(ctx, func(hashes []manifest.Hash) error { return out.Hashes(hashes, catalog.IsReady()) }); err != nil {
+		return err
+	}
+	return out.Seal(catalog.Version())
+}

@@ -1,0 +1,196 @@
+package dispatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/manifest"
+	"github.com/headrace/headrace/dispatch/internal/pipeline"
+)
+
+const (
+	// remoteLookahead reaches across several shards of a model, so that each
+	// worker can have a file of its own.
+	remoteLookahead = 1 << 16
+	// regainPause keeps a source that takes connections and drops them from
+	// being hammered.
+	regainPause = 100 * time.Millisecond
+)
+
+// A remoteOrigin is a server, through however many connections it takes.
+type remoteOrigin struct {
+	*pull
+	engine *headrace.Engine
+	source Source
+	peer   *headrace.Peer
+
+	// A lost source is tried until giveUp, which only progress puts off.
+	giveUp       time.Time
+	doneWhenLost int64
+}
+
+func connect(ctx context.Context, p *pull, engine *headrace.Engine, source Source) (origin, error) {
+	if engine == nil {
+		return nil, fmt.Errorf("pull from %s: a source that is not local needs an engine", source.address)
+	}
+	peer, err := engine.Await(ctx, source.address, p.Wait)
+	if _, unknown := errors.AsType[*net.DNSError](err); unknown && source.maybePath {
+		return nil, fmt.Errorf("%q is neither a path here nor a host: %w", source.text, err)
+	} else if err != nil {
+		return nil, err
+	}
+	return &remoteOrigin{pull: p, engine: engine, source: source, peer: peer, doneWhenLost: -1}, nil
+}
+
+func (o *remoteOrigin) close() { _ = o.peer.Close() }
+
+// errServerStopped is how a manifest ends when its server is closed.
+var errServerStopped = fmt.Errorf("%w: the server has stopped", headrace.ErrPeerLost)
+
+func (o *remoteOrigin) regain(ctx context.Context, lost error) error {
+	timedOut := errors.Is(lost, headrace.ErrTimeout)
+	restarting := errors.Is(lost, headrace.ErrNoListener) && (o.Wait > 0 || !o.giveUp.IsZero())
+	if !timedOut && !restarting && !errors.Is(lost, headrace.ErrPeerLost) && !errors.Is(lost, headrace.ErrExportClosed) {
+		return lost
+	}
+	if done := o.Progress.counters.Fetched.Load(); done > o.doneWhenLost {
+		patience := o.Timeout
+		if timedOut { // that time is spent, but the name may lead to a new server by now
+			patience /= 4
+		}
+		o.doneWhenLost, o.giveUp = done, time.Now().Add(max(o.Wait, patience))
+		o.Logger.Warn("lost the source; trying it again", "source", o.source.address, "for", max(o.Wait, patience), "error", lost)
+	}
+	o.close()
+	o.Progress.enter(PhaseConnecting)
+	ctx, cancel := context.WithDeadline(ctx, o.giveUp)
+	defer cancel()
+	if sleep(ctx, regainPause) != nil {
+		return lost
+	}
+	peer, err := o.engine.Await(ctx, o.source.address, time.Until(o.giveUp))
+	switch {
+	case err == nil:
+		o.peer = peer
+	case errors.Is(err, headrace.ErrKeyMismatch):
+		return err
+	default:
+		return fmt.Errorf("%w; it did not come back in time, and the same command resumes the pull", lost)
+	}
+	return nil
+}
+
+func (o *remoteOrigin) list(ctx context.Context, disputed []int64) (offer, error) {
+	stream, err := o.peer.OpenStream(ctx, streamName)
+	if errors.Is(err, headrace.ErrNoListener) {
+		return nil, fmt.Errorf("%s is a Headrace engine, but it serves no files: %w", o.source.address, headrace.ErrNoListener)
+	} else if err != nil {
+		return nil, err
+	}
+	r := &remoteOffer{remoteOrigin: o, stream: stream}
+	r.manifest = manifest.NewReader(r)
+	err = r.await(ctx, func() error {
+		request := manifest.Request{
+			Subdir: o.source.subdir, Include: o.Filter.Include, Exclude: o.Filter.Exclude,
+			Expect: o.expected(), Timeout: o.Timeout, Disputed: disputed,
+		}
+		if err := request.Write(stream); err != nil {
+			return err
+		}
+		var token string
+		if r.listing, token, err = r.manifest.Listing(); err != nil {
+			return err
+		}
+		r.files, err = o.peer.Attach(ctx, token)
+		return err
+	})
+	if err != nil {
+		_ = stream.Close()
+		return nil, err
+	}
+	return r, nil
+}
+
+// A remoteOffer is one manifest, and the export of its files.
+type remoteOffer struct {
+	*remoteOrigin
+	stream   *headrace.Stream
+	manifest *manifest.Reader
+	listing  *manifest.Listing
+	files    *headrace.Remote
+}
+
+// Read gives each read of the manifest the whole timeout.
+func (r *remoteOffer) Read(p []byte) (int, error) {
+	_ = r.stream.SetReadDeadline(time.Now().Add(r.Timeout))
+	n, err := r.stream.Read(p)
+	switch {
+	case errors.Is(err, io.EOF):
+		err = errServerStopped
+	case errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, headrace.ErrTimeout):
+		err = fmt.Errorf("%w: no progress in %v", headrace.ErrTimeout, r.Timeout)
+	}
+	return n, err
+}
+
+// await runs steps on the stream, and closes it if ctx ends first.
+func (r *remoteOffer) await(ctx context.Context, steps func() error) error {
+	defer context.AfterFunc(ctx, func() { _ = r.stream.Close() })()
+	err := steps()
+	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is the seal
+		return err
+	}
+	return fmt.Errorf("pull from %s: %w", r.source.address, err)
+}
+
+func (r *remoteOffer) Hashes(ctx context.Context) (hashes []manifest.Hash, err error) {
+	err = r.await(ctx, func() error {
+		hashes, err = r.manifest.Hashes()
+		return err
+	})
+	return hashes, err
+}
+
+func (r *remoteOffer) Listing() *manifest.Listing { return r.listing }
+func (r *remoteOffer) Version() string            { return r.manifest.Version() }
+func (r *remoteOffer) lookahead() int             { return remoteLookahead }
+
+func (r *remoteOffer) Close() {
+	_ = r.files.Close()
+	_ = r.stream.Close()
+}
+
+func (r *remoteOffer) NewFetcher() (pipeline.Fetcher, error) {
+	buffer, err := r.engine.Alloc(pipeline.BatchBytes)
+	return &remoteFetcher{offer: r, buffer: buffer}, err
+}
+
+type remoteFetcher struct {
+	offer  *remoteOffer
+	buffer *headrace.Region
+	spans  []headrace.Span
+}
+
+func (f *remoteFetcher) Fetch(ctx context.Context, chunks []pipeline.Chunk) ([]byte, error) {
+	f.spans = f.spans[:0]
+	used := int64(0)
+	for _, chunk := range chunks {
+		offset := f.offer.listing.Entries[chunk.Entry].Offset + chunk.Offset
+		f.spans = append(f.spans, headrace.Span{Local: used, Remote: offset, Length: int64(chunk.Length)})
+		used += int64(chunk.Length)
+	}
+	result, err := f.offer.files.Read(ctx, f.buffer, f.spans)
+	if err != nil {
+		return nil, err
+	}
+	f.offer.paths.add(result.Transport.String(), result.Encrypted)
+	return f.buffer.Bytes()[:used], nil
+}
+
+func (f *remoteFetcher) Close() { _ = f.buffer.Close() }
