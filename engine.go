@@ -55,7 +55,7 @@ func New(config Config) (*Engine, error) {
 	e.transports = [transportCount]transport.Transport{
 		SharedMemory: new(shm.Transport),
 		RDMA:         rdma.New(rdma.Config{Devices: config.RDMADevices}),
-		TCP:          tcp.Transport{},
+		TCP:          tcp.Transport{Trusted: config.Encrypt == EncryptNever},
 	}
 	e.ctx, e.cancel = context.WithCancelCause(context.Background())
 	e.close = sync.OnceValue(e.shutDown)

@@ -46,7 +46,11 @@ type laneOrError struct {
 }
 
 func newPath(p *Peer, t Transport) *path {
-	return &path{peer: p, transport: t, stripes: min(max(runtime.GOMAXPROCS(0), 2), maxStripes)}
+	stripes := runtime.GOMAXPROCS(0)
+	if t == TCP { // a lane spends half its time waiting for the other end
+		stripes *= 2
+	}
+	return &path{peer: p, transport: t, stripes: min(max(stripes, 2), maxStripes)}
 }
 
 // acquire waits for a lane, which the caller must release. If there is none and

@@ -34,12 +34,13 @@ type Region struct {
 }
 
 // Alloc returns zeroed host memory that belongs to the engine. It is the fastest
-// kind: a peer on the same host maps it. Close frees it.
+// kind: it is in huge pages where possible, and a peer on the same host maps it.
+// It may count as used from the start. Close frees it.
 func (e *Engine) Alloc(size int64) (*Region, error) {
 	if size < 0 {
 		return nil, fmt.Errorf("allocate %d bytes: the size is negative", size)
 	}
-	allocated, err := memory.Alloc(size)
+	allocated, err := memory.AllocHuge(size)
 	if err != nil {
 		return nil, fmt.Errorf("allocate %d bytes: %w", size, err)
 	}

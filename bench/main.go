@@ -94,6 +94,10 @@ func run(chosen []row) error {
 	return errors.Join(failures, printMachine(ctx, os.Stdout))
 }
 
+// Every entrant gets Reno, which Headrace chooses for itself within a host. Where
+// BBR is the default, its pacing would slow the others on loopback.
+const namespaceSetUp = `ip link set lo up && echo reno >/proc/sys/net/ipv4/tcp_congestion_control && exec "$@"`
+
 // isolate measures a row in the RDMA lab, or in a network namespace that has
 // only loopback: ucx_perftest and ib_read_bw listen on every address.
 func isolate(ctx context.Context, r row) (result outcome, err error) {
@@ -107,7 +111,7 @@ func isolate(ctx context.Context, r row) (result outcome, err error) {
 		if os.Getuid() != 0 {
 			argv = append(argv, "--map-current-user", "--keep-caps")
 		}
-		argv = append(argv, "sh", "-c", `ip link set lo up && exec "$@"`, "sh")
+		argv = append(argv, "sh", "-c", namespaceSetUp, "sh")
 	}
 	argv = append(argv, self, "-isolated", "-rounds", strconv.Itoa(*rounds), "-ucx", *ucxDir)
 	if !r.inLab {

@@ -84,7 +84,8 @@ func (s *stage) ibRead(queuePairs, depth int) setting {
 		if err != nil {
 			return 0, err
 		}
-		gigabits, err := strconv.ParseFloat(strings.TrimSpace(out), 64)
+		out = strings.TrimSpace(out) // the figure is the last line
+		gigabits, err := strconv.ParseFloat(out[strings.LastIndexByte(out, '\n')+1:], 64)
 		return gigabits * 1e9 / 8, err
 	}}
 }

@@ -125,11 +125,13 @@ func diskRow(files func() []file) func(*stage) (field, error) {
 	}
 }
 
-// eachWidth makes the settings of a limit: one worker, and one for each core.
+// eachWidth makes the settings of a limit: one worker, and one and two for each core.
 func eachWidth(unit string, run func(workers int) trial) []setting {
 	settings := []setting{{"1 " + unit, run(1)}}
-	if n := runtime.GOMAXPROCS(0); n > 1 {
-		settings = append(settings, setting{fmt.Sprintf("%d %ss", n, unit), run(n)})
+	for _, n := range []int{runtime.GOMAXPROCS(0), 2 * runtime.GOMAXPROCS(0)} {
+		if n > 1 {
+			settings = append(settings, setting{fmt.Sprintf("%d %ss", n, unit), run(n)})
+		}
 	}
 	return settings
 }

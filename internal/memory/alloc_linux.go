@@ -3,6 +3,7 @@ package memory
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -33,11 +34,41 @@ func Alloc(size int64) (_ *Region, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("map a memfd: %w", err)
 	}
-	_ = unix.Madvise(bytes, unix.MADV_HUGEPAGE) // only a hint
 	free := func() error {
 		// The hole gives the pages back even while a frozen peer maps them.
 		_ = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, size)
 		return errors.Join(unix.Munmap(bytes), unix.Close(fd))
 	}
 	return &Region{bytes: bytes, fd: fd, size: size, free: free}, nil
+}
+
+const (
+	hugePage     = 2 << 20
+	collapseStep = 32 * hugePage
+)
+
+// AllocHuge is Alloc with the memory in place, and in huge pages as far as the
+// kernel can make them. That costs less than faulting in small ones, and sockets
+// and adapters then handle a page where they would handle 512.
+func AllocHuge(size int64) (*Region, error) {
+	var host unix.Sysinfo_t
+	if err := unix.Sysinfo(&host); err == nil && uint64(size)/uint64(host.Unit) > host.Totalram {
+		return nil, fmt.Errorf("%w: the machine has %d", unix.ENOMEM, host.Totalram*uint64(host.Unit))
+	}
+	region, err := Alloc(size)
+	if err != nil {
+		return nil, err
+	}
+	_ = unix.Madvise(region.bytes, unix.MADV_HUGEPAGE)
+	// Most systems give shared memory no huge pages unless told to collapse it,
+	// which takes one small page in each to start from.
+	for step := range slices.Chunk(region.bytes[:size/hugePage*hugePage], collapseStep) {
+		for page := range slices.Chunk(step, hugePage) {
+			page[0] = 0
+		}
+		if unix.Madvise(step, unix.MADV_COLLAPSE) != nil {
+			break
+		}
+	}
+	return region, nil
 }

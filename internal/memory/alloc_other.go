@@ -21,3 +21,6 @@ func Alloc(size int64) (*Region, error) {
 	region.free = func() error { return unix.Munmap(bytes) }
 	return region, nil
 }
+
+// AllocHuge is Alloc on this system.
+func AllocHuge(size int64) (*Region, error) { return Alloc(size) }

@@ -18,8 +18,10 @@ const (
 	// Up to copyLimit bytes, a copy into the pipe costs less than the system
 	// call that it saves.
 	copyLimit = 16 << 10
-	// From lendLimit bytes, sendfile beats reading the file into a buffer.
-	lendLimit = 64 << 10
+	// From these lengths on, sendfile beats reading a file into a buffer, and
+	// writing from the engine's memory.
+	lendFileLimit   = 64 << 10
+	lendMemoryLimit = 256 << 10
 	// callLimit bounds what one call describes, since the kernel reads every
 	// vector, however few bytes the socket then takes.
 	callLimit = 1 << 20
@@ -32,7 +34,11 @@ type plainLane struct {
 	raw  syscall.RawConn
 	// Only an owner lends pages to the socket. Its reader checks the grant
 	// afterwards, whereas nothing could take them back from a cancelled write.
-	mayLend bool
+	lendsFiles bool
+	// A reader that dawdles sees what lent memory holds after the export has
+	// closed, though its read fails. So memory is lent only to those who could
+	// map it anyway, or on a network that the owner trusts.
+	lendsMemory bool
 
 	// The system call under way. step is bound once so that calls do not allocate.
 	call struct {
@@ -45,7 +51,7 @@ type plainLane struct {
 	}
 }
 
-func newPlainLane(pipe *transport.Pipe, role transport.Role) (*plainLane, error) {
+func newPlainLane(pipe *transport.Pipe, role transport.Role, trusted bool) (*plainLane, error) {
 	conn, ok := pipe.Conn().(*net.TCPConn)
 	if !ok {
 		return nil, errors.New("a TCP lane needs a TCP connection")
@@ -54,7 +60,8 @@ func newPlainLane(pipe *transport.Pipe, role transport.Role) (*plainLane, error)
 	if err != nil {
 		return nil, err
 	}
-	l := &plainLane{pipe: pipe, raw: raw, mayLend: role == transport.Owner}
+	l := &plainLane{pipe: pipe, raw: raw, lendsFiles: role == transport.Owner}
+	l.lendsMemory = l.lendsFiles && (trusted || staysOnHost(conn) && peerIsThisUser(conn))
 	l.call.step = l.step
 	return l, nil
 }
@@ -63,11 +70,12 @@ func (l *plainLane) Send(src *memory.Cursor) (lent bool, err error) {
 	for src.Len() > 0 && err == nil {
 		piece := src.Peek()
 		switch {
-		case piece.Bytes != nil && src.Len() > copyLimit:
-			err = l.sendVectors(src)
-		case l.mayLend && piece.FD >= 0 && piece.Length >= lendLimit:
+		case piece.FD >= 0 && piece.Bytes == nil && l.lendsFiles && piece.Length >= lendFileLimit,
+			piece.FD >= 0 && l.lendsMemory && piece.Length >= lendMemoryLimit:
 			lent = true
 			err = l.sendFile(src, piece)
+		case piece.Bytes != nil && src.Len() > copyLimit:
+			err = l.sendVectors(src)
 		default:
 			err = l.pipe.QueuePayload(src, piece.Length)
 		}

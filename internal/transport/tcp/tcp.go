@@ -3,19 +3,31 @@
 package tcp
 
 import (
+	"net"
+
 	"github.com/headrace/headrace/internal/transport"
 )
 
 // Transport makes TCP lanes. The ticket that authenticated the connection was
 // their probe, so opening one takes no further exchange.
-type Transport struct{}
+type Transport struct {
+	// Trusted means that the user has declared the network safe for plain text.
+	Trusted bool
+}
 
 // Open implements transport.Transport.
-func (Transport) Open(pipe *transport.Pipe, role transport.Role) (transport.Lane, error) {
-	if _, ok := pipe.Conn().(*TLSConn); ok {
+func (t Transport) Open(pipe *transport.Pipe, role transport.Role) (transport.Lane, error) {
+	if secure, ok := pipe.Conn().(*TLSConn); ok {
+		tune(secure.under.Conn)
 		return &tlsLane{pipe: pipe}, nil
 	}
-	return newPlainLane(pipe, role)
+	tune(pipe.Conn())
+	return newPlainLane(pipe, role, t.Trusted)
+}
+
+func staysOnHost(conn *net.TCPConn) bool {
+	local, remote := conn.LocalAddr().(*net.TCPAddr), conn.RemoteAddr().(*net.TCPAddr)
+	return remote.IP.IsLoopback() || remote.IP.Equal(local.IP)
 }
 
 // Close implements transport.Transport.
