@@ -21,7 +21,7 @@ const (
 
 // minStripe is the least that pays for a second lane. A NIC needs no second
 // thread to fill its link, so RDMA's is only for owner-driven copies.
-var minStripe = [transportCount]int64{SharedMemory: 1 << 20, RDMA: 4 << 20, TCP: 512 << 10}
+var minStripe = [transportCount]int64{SharedMemory: 1 << 20, RDMA: 4 << 20, TCP: 1 << 20}
 
 // A batch is one attempt at a transfer over one path. It cuts the spans into
 // pieces, which its workers move on as many lanes.
@@ -56,7 +56,7 @@ func (b *batch) run(ctx context.Context, total int64) error {
 	if b.notify {
 		return b.sendNotification(ctx)
 	}
-	if b.lent.Load() || total == 0 || b.attachment.mayHaveExpired() {
+	if b.lent.Load() && !b.callerChecks || total == 0 || b.attachment.mayHaveExpired() {
 		return b.confirm(ctx)
 	}
 	return nil

@@ -47,6 +47,11 @@ func Notify(message []byte) Option {
 	return func(x *transfer) { x.notify, x.message = true, message }
 }
 
+// CallerChecks is for a read whose caller compares the bytes with a hash. Where
+// they go by reference, it saves the round trip that confirms the export is still
+// open, so a read that overlaps a Close or an Update may succeed with any bytes.
+func CallerChecks() Option { return func(x *transfer) { x.callerChecks = true } }
+
 // Read copies spans of the export into local. Once it has returned, for whatever
 // reason, nothing more is written to local. If it fails, the spans' bytes there
 // are undefined.
@@ -101,6 +106,8 @@ type transfer struct {
 	via     Transport
 	notify  bool
 	message []byte
+
+	callerChecks bool
 }
 
 func (r *Remote) newTransfer(access Rights, local *Region, spans []Span, options []Option) *transfer {

@@ -185,7 +185,7 @@ func (f *remoteFetcher) Fetch(ctx context.Context, chunks []pipeline.Chunk) ([]b
 		f.spans = append(f.spans, headrace.Span{Local: used, Remote: offset, Length: int64(chunk.Length)})
 		used += int64(chunk.Length)
 	}
-	result, err := f.offer.files.Read(ctx, f.buffer, f.spans)
+	result, err := f.offer.files.Read(ctx, f.buffer, f.spans, headrace.CallerChecks())
 	if err != nil {
 		return nil, err
 	}

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -16,15 +15,15 @@ func pullCommand() *cobra.Command {
 	var config headrace.Config
 	var opts dispatch.PullOptions
 	cmd := &cobra.Command{
-		Use:   "pull SOURCE... DEST",
+		Use:   "pull SOURCE DEST",
 		Short: "Make DEST a verified copy of a served or local tree",
 		Long: `Make DEST a verified copy of a served or local tree, moving only what it lacks.
 
 A SOURCE is HOST[:PORT][/SUBDIR], or a local directory or file. Text that could
-be either is a path if it exists; headrace://HOST is always a host. Several
-SOURCEs are copies of one tree. A pull that was stopped resumes.`,
+be either is a path if it exists; headrace://HOST is always a host. A pull that
+was stopped resumes.`,
 		Example: "  headrace pull gpu-01 ./llama\n  headrace pull '[fd00::1]:9000/tokenizer' ./tokenizer --transport rdma --wait 2m",
-		Args:    takes(2, math.MaxInt, "SOURCE and DEST"),
+		Args:    takes(2, 2, "one SOURCE and DEST"),
 	}
 	dialOptions(cmd, &config, &opts.Wait)
 	treeOptions(cmd, &opts.Filter, &opts.FollowLinks)
