@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"time"
@@ -53,7 +52,7 @@ Any of --op, --block and --batch chooses one cell instead of the table.`,
 			}
 			args = nil
 		}
-		if err := checkDial(config); err != nil {
+		if err := settleTransport(&config); err != nil {
 			return err
 		}
 		if len(args) == 0 && config.Listen != "" {
@@ -89,7 +88,7 @@ func runCells(ctx context.Context, config headrace.Config, address string, wait 
 		if startErr != nil {
 			return startErr
 		}
-		defer func() { err = errors.Join(child.Close(), err) }()
+		defer func() { err = cmp.Or(child.Close(), err) }() // its death would be the cause
 		address, config.Key = child.Addr, child.Key
 	}
 	engine, peer, err := dial(ctx, config, address, wait)

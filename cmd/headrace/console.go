@@ -4,14 +4,17 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"regexp"
 	"strconv"
 	"strings"
 	"sync"
+	"unicode/utf16"
 	"unicode/utf8"
 
 	"github.com/dustin/go-humanize"
+	"golang.org/x/term"
 )
 
 // Results go to stdout; progress, logs and failures to stderr.
@@ -43,6 +46,35 @@ func (c *console) divert(aboveBar io.Writer) {
 	c.aboveBar = aboveBar
 }
 
+// undivert holds back other lines while finish draws the bar for the last time,
+// after which it would lose them.
+func (c *console) undivert(finish func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	finish()
+	c.aboveBar = nil
+}
+
+// isScreen reports whether this is a terminal that can hold a bar.
+func (c *console) isScreen() bool {
+	width, height, err := term.GetSize(int(c.file.Fd()))
+	return err == nil && width > 0 && height > 1 && os.Getenv("TERM") != "dumb"
+}
+
+// logger leaves out the time for someone who is watching.
+func (c *console) logger() *slog.Logger {
+	var opts slog.HandlerOptions
+	if c.isScreen() {
+		opts.ReplaceAttr = func(_ []string, attr slog.Attr) slog.Attr {
+			if attr.Key == slog.TimeKey {
+				return slog.Attr{}
+			}
+			return attr
+		}
+	}
+	return slog.New(slog.NewTextHandler(c, &opts))
+}
+
 // print writes exactly one line, whatever the names in it hold.
 func (c *console) print(format string, args ...any) error {
 	_, err := io.WriteString(c, printable(fmt.Sprintf(format, args...))+"\n")
@@ -52,7 +84,25 @@ func (c *console) print(format string, args ...any) error {
 // line is print for remarks, whose loss is no reason to fail.
 func (c *console) line(format string, args ...any) { _ = c.print(format, args...) }
 
-func (c *console) json(result any) error { return json.NewEncoder(c).Encode(result) }
+// json also escapes the controls past ASCII, which the encoder lets through.
+func (c *console) json(result any) error {
+	encoded, err := json.Marshal(result)
+	if err != nil {
+		return err
+	}
+	var out []byte
+	for _, r := range string(encoded) {
+		if strconv.IsGraphic(r) {
+			out = utf8.AppendRune(out, r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			out = fmt.Appendf(out, `\u%04x`, unit)
+		}
+	}
+	_, err = c.Write(append(out, '\n'))
+	return err
+}
 
 // printable escapes whatever a terminal might act on.
 func printable(text string) string {

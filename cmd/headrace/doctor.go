@@ -32,7 +32,7 @@ Absent hardware is a failure only if --transport or --rdma-devices asks for it.`
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		address, err := optionalAddress(args)
-		if err := cmp.Or(err, checkDial(config)); err != nil {
+		if err := cmp.Or(err, settleTransport(&config)); err != nil {
 			return err
 		}
 		var failed []string
@@ -48,7 +48,7 @@ Absent hardware is a failure only if --transport or --rdma-devices asks for it.`
 			}
 		})
 		if err == nil && len(failed) > 0 {
-			err = fmt.Errorf("failed: %s", strings.Join(failed, "; "))
+			err = fmt.Errorf("these checks failed: %s", strings.Join(failed, "; "))
 		}
 		return cmp.Or(err, printErr)
 	}

@@ -33,8 +33,6 @@ func explain(ctx context.Context, cmd *cobra.Command, err error) string {
 		remedy = "check that the other end is running, or give it time with --wait"
 	case errors.Is(err, syscall.EADDRINUSE):
 		remedy = "stop what listens there, or choose another port with --listen"
-	case cmd.Name() == "pull" && (errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)):
-		remedy = "make room, and the same command resumes the pull"
 	default:
 		return err.Error()
 	}

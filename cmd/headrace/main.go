@@ -58,6 +58,7 @@ The exit status is 0 on success, 1 on failure and 2 for a wrong call.`,
 		SilenceUsage:               true,
 		SuggestionsMinimumDistance: 2,
 	}
+	root.SetVersionTemplate("headrace {{.Version}}\n")
 	root.AddCommand(serveCommand(), pullCommand(), benchCommand(), doctorCommand(), keyCommand(), versionCommand(), childCommand())
 
 	// Left alone, cobra answers a missing or unknown subcommand with help and status 0.
@@ -93,7 +94,10 @@ func needSubcommand(cmd *cobra.Command, args []string) error {
 // takes checks that a command has least to most arguments, which what describes.
 func takes(least, most int, what string) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
-		if len(args) < least || len(args) > most {
+		switch {
+		case len(args) == 0 && least > 0:
+			return fmt.Errorf("%s takes %s", cmd.Name(), what)
+		case len(args) < least || len(args) > most:
 			return fmt.Errorf("%s takes %s, but got %q", cmd.Name(), what, args)
 		}
 		return nil

@@ -4,7 +4,6 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math"
 	"os"
 	"slices"
@@ -134,7 +133,7 @@ func parseSize(text string) (int64, error) {
 	case strings.Contains(text, ","):
 		return 0, errors.New("a comma could mean thousands or a fraction; write the size without it")
 	}
-	if unit := strings.ToUpper(text[len(text)-1:]); strings.Contains("KMGTPE", unit) {
+	if unit := strings.ToUpper(text[len(text)-1:]); strings.ContainsAny(unit, "KMGTPE") {
 		return 0, fmt.Errorf("%[1]s could count in 1000s or 1024s; write %[1]sB or %[1]siB", unit)
 	}
 	return int64(size), nil
@@ -150,7 +149,7 @@ func parseCount(text string) (int, error) {
 
 // engineOptions adds the options of every command that has an engine.
 func engineOptions(cmd *cobra.Command, config *headrace.Config) {
-	config.Logger = slog.New(slog.NewTextHandler(stderr, nil))
+	config.Logger = stderr.logger()
 	choice(cmd, &config.Encrypt, "encrypt", "auto|always|never", "auto", "when to use TLS; auto encrypts TCP that leaves the host")
 	option(cmd, &config.RDMADevices, func(text string) ([]string, error) {
 		return append(config.RDMADevices, splitList(text)...), nil
@@ -165,11 +164,15 @@ func dialOptions(cmd *cobra.Command, config *headrace.Config, wait *time.Duratio
 	option(cmd, wait, parseDuration, "wait", "TIME", "", "how long to wait for the other end to come up (default not at all)")
 }
 
-// checkDial refuses options that contradict each other.
-func checkDial(config headrace.Config) error {
-	if config.Encrypt == headrace.EncryptAlways && config.Transport != headrace.Auto && config.Transport != headrace.TCP {
+// settleTransport makes --encrypt always ask for TCP, which is then no fallback to log.
+func settleTransport(config *headrace.Config) error {
+	if config.Encrypt != headrace.EncryptAlways {
+		return nil
+	}
+	if config.Transport != headrace.Auto && config.Transport != headrace.TCP {
 		return usagef("--encrypt always uses only TLS over TCP, so it cannot go with --transport %s", config.Transport)
 	}
+	config.Transport = headrace.TCP
 	return nil
 }
 

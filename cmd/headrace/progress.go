@@ -2,14 +2,12 @@ package main
 
 import (
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/vbauerster/mpb/v8"
 	"github.com/vbauerster/mpb/v8/decor"
-	"golang.org/x/term"
 )
 
 const (
@@ -46,7 +44,7 @@ func withProgress(poll func() status, work func() error) error {
 	defer display.Wait()
 	defer close(finished)
 	show := showLines
-	if term.IsTerminal(int(stderr.file.Fd())) && os.Getenv("TERM") != "dumb" {
+	if stderr.isScreen() {
 		show = showBar
 	}
 	m := &meter{time.Now()}
@@ -75,7 +73,6 @@ func showLines(poll func() status, m *meter, finished <-chan struct{}) {
 func showBar(poll func() status, m *meter, finished <-chan struct{}) {
 	refresh, stopped := make(chan any), make(chan any)
 	container := mpb.New(mpb.WithOutput(stderr.file), mpb.WithManualRefresh(refresh), mpb.WithShutdownNotifier(stopped))
-	defer container.Shutdown()
 	var bar *mpb.Bar
 	var before, after atomic.Value
 	text := func(v *atomic.Value) decor.Decorator {
@@ -88,19 +85,24 @@ func showBar(poll func() status, m *meter, finished <-chan struct{}) {
 		if bar == nil {
 			// Without a total of its own the bar never completes, so it may go back.
 			bar, _ = container.Add(0, mpb.BarStyle().Build(), mpb.PrependDecorators(text(&before)), mpb.AppendDecorators(text(&after)))
-			stderr.divert(container)
 		}
 		bar.SetTotal(s.total, false)
 		bar.SetCurrent(s.done)
+		fmt.Fprint(stderr.file, "\r") // the echo of a key, such as ^C, would make the bar wrap
 		select {
 		case refresh <- nil:
 		case <-stopped: // the terminal has gone
 		}
 	}
-	every(barInterval, finished, draw)
-	// Work that failed at once leaves no empty bar above its message.
-	if bar != nil || poll().done > 0 {
+	every(barInterval, finished, func() {
+		stderr.divert(container)
 		draw()
-		stderr.divert(nil)
-	}
+	})
+	stderr.undivert(func() {
+		// Work that failed at once leaves no empty bar above its message.
+		if bar != nil || poll().done > 0 {
+			draw()
+		}
+		container.Shutdown()
+	})
 }

@@ -47,7 +47,7 @@ was stopped resumes.`,
 		if err := opts.Validate(); err != nil {
 			return usageError{err}
 		}
-		if err := checkDial(config); err != nil {
+		if err := settleTransport(&config); err != nil {
 			return err
 		}
 		result, err := pull(cmd.Context(), config, sources, dest, opts)
@@ -70,6 +70,8 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 			return result, err
 		}
 		defer engine.Close()
+	} else if config.Transport != headrace.Auto {
+		stderr.line("%s is a local path, so --transport and --encrypt do not apply", sources[0])
 	}
 	opts.Timeout, opts.Logger, opts.Progress = config.Timeout, config.Logger, new(dispatch.Progress)
 	err = withProgress(func() status {

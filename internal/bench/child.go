@@ -3,6 +3,7 @@ package bench
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -54,7 +55,7 @@ func StartChild(ctx context.Context, rdmaDevices []string) (*Child, error) {
 		_, err = fmt.Fscanln(stdout, &c.Addr)
 	}
 	if err != nil {
-		return nil, errors.Join(err, c.Close())
+		return nil, cmp.Or(c.Close(), err)
 	}
 	return c, nil
 }
@@ -63,7 +64,10 @@ func StartChild(ctx context.Context, rdmaDevices []string) (*Child, error) {
 func (c *Child) Close() error {
 	c.lifeline.Close()
 	if err := c.cmd.Wait(); err != nil {
-		return fmt.Errorf("the second process failed (%w): %s", err, strings.TrimSpace(c.stderr.String()))
+		if said := strings.TrimSpace(c.stderr.String()); said != "" {
+			err = fmt.Errorf("%w: %s", err, said)
+		}
+		return fmt.Errorf("the second process failed: %w", err)
 	}
 	return nil
 }

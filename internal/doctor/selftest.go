@@ -1,8 +1,8 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -43,7 +43,7 @@ func selfTest(ctx context.Context, config headrace.Config, report func(Check)) (
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, child.Close()) }()
+	defer func() { err = cmp.Or(child.Close(), err) }() // its death would be the cause
 	config.Key = child.Key
 
 	if config.Encrypt != headrace.EncryptAlways {
