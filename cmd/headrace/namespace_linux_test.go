@@ -1,0 +1,79 @@
+package main
+
+import (
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+// isolated reports whether the test has mounts of its own, and a network with
+// only loopback. If not, it has run the test again in a process that does.
+func isolated(t *testing.T) bool {
+	const marker = "HEADRACE_TEST_ISOLATED"
+	if os.Getenv(marker) != "" {
+		socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
+		check(t, err)
+		defer unix.Close(socket)
+		loopback, err := unix.NewIfreq("lo")
+		check(t, err)
+		loopback.SetUint16(unix.IFF_UP)
+		check(t, unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, loopback))
+		return true
+	}
+	t.Parallel()
+	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
+	cmd.Env = append(os.Environ(), marker+"=1", "GORACE=atexit_sleep_ms=0")
+	cmd.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags:  syscall.CLONE_NEWUSER | syscall.CLONE_NEWNS | syscall.CLONE_NEWNET,
+		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
+		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
+	}
+	output, err := cmd.CombinedOutput()
+	need(t, cmd.ProcessState != nil, "user namespaces")
+	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
+		t.Fatalf("%v\n%s", err, output)
+	}
+	return false
+}
+
+func TestFullDisk(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	sh, server := servedTree(t)
+	disk := t.TempDir()
+	check(t, unix.Mount("tmpfs", disk, "tmpfs", 0, "size=1m"))
+	t.Cleanup(func() { check(t, unix.Unmount(disk, 0)) })
+
+	p := sh.fails(exitFailure, `no space left on device`, "pull", server.address(), disk+"/dest")
+	if strings.Count(p.stderr.String(), "make room") != 1 {
+		t.Errorf("want the remedy once in %q", p.stderr)
+	}
+	sh.lacks(disk + "/dest")
+	check(t, unix.Mount("tmpfs", disk, "tmpfs", unix.MS_REMOUNT, "size=16m"))
+	sh.succeeds("pull", server.address(), disk+"/dest")
+	sh.same("tree", disk+"/dest")
+}
+
+func TestDefaultPortAndALateServer(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	sh := newShell(t)
+	sh.writeTree()
+	pull := sh.start("pull", "127.0.0.1", "dest", "--wait=5m")
+	pull.await(pull.stderr, `^connecting\n`)
+	server := sh.start("serve", "tree")
+	pull.exits(0)
+	sh.same("tree", "dest")
+	// It listens on every address, and advertises the best that it has.
+	sh.pulls(record{"sources": []record{{"address": "127.0.0.2:7400", "bytes": treeBytes}}}, "127.0.0.2")
+	match(t, server.signal(syscall.SIGTERM).exits(0).stdout, `^headrace pull localhost:7400 DEST\n$`)
+
+	sh.start("bench", "--listen").address()
+	sh.benches(record{"block": 8}, "127.0.0.1", "--block=8", "--duration=0")
+}
