@@ -13,29 +13,28 @@ import (
 )
 
 const (
+	// minStripe is the least that pays for a second lane.
+	minStripe = 1 << 20
 	// maxPiece keeps a lane's turn short, so that transfers share lanes fairly.
 	maxPiece = 16 << 20
-	// laneTries is how many lanes a piece is given, if they break under it.
-	laneTries = 3
+	// maxRailPiece is smaller, since a slow rail's last piece holds up the whole.
+	maxRailPiece = 4 << 20
 )
 
-// minStripe is the least that pays for a second lane. A NIC needs no second
-// thread to fill its link, so RDMA's is only for owner-driven copies.
-var minStripe = [transportCount]int64{SharedMemory: 1 << 20, RDMA: 4 << 20, TCP: 1 << 20}
-
-// A batch is one attempt at a transfer over one path. It cuts the spans into
-// pieces, which its workers move on as many lanes.
+// A batch is one attempt at a transfer. It cuts the spans into pieces, which its
+// workers move on as many lanes, each over the best path that works just then.
 type batch struct {
 	*transfer
 	attachment *attachment
-	path       *path
-	features   Features
+	// givenUp holds the paths whose lanes kept breaking.
+	givenUp [transportCount]atomic.Pointer[PathError]
 
-	lent, ownerDriven atomic.Bool
+	lent atomic.Bool
 
 	mu        sync.Mutex
 	next      piece // its bytes are all that are left
 	pieceSize int64
+	result    Result // so far
 }
 
 // A piece is a run of bytes through the spans, from skip bytes into the first.
@@ -44,22 +43,46 @@ type piece struct {
 	skip, bytes int64
 }
 
-func (b *batch) run(ctx context.Context, total int64) error {
+func (b *batch) run(ctx context.Context, total int64) (Result, error) {
+	if _, err := Supports(b.via, b.local.Location(), Location(b.attachment.Location)); err != nil {
+		return Result{}, err
+	}
 	if b.access == Write {
 		if err := b.remote.peer.settleWrites(ctx); err != nil {
-			return err
+			return Result{}, err
 		}
 	}
-	if err := b.stripe(ctx, total); err != nil {
-		return err
+	b.result = Result{Bytes: total, Encrypted: true, Direct: total > 0}
+	err := b.stripe(ctx, total)
+	switch {
+	case err != nil:
+	case b.notify:
+		err = b.sendNotification(ctx)
+	case b.lent.Load() && !b.callerChecks || total == 0 || b.attachment.mayHaveExpired():
+		err = b.confirm(ctx)
 	}
-	if b.notify {
-		return b.sendNotification(ctx)
+	if err != nil {
+		return Result{}, err
 	}
-	if b.lent.Load() && !b.callerChecks || total == 0 || b.attachment.mayHaveExpired() {
-		return b.confirm(ctx)
-	}
-	return nil
+	return b.result, nil
+}
+
+// note adds a lane that has done its part to the result.
+func (b *batch) note(l *lane, direct bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	r := &b.result
+	r.Transport, r.Encrypted, r.Direct = max(r.Transport, l.rail.path.transport), r.Encrypted && l.encrypted, r.Direct && direct
+}
+
+// converse is onLane for an exchange without payload.
+func (b *batch) converse(ctx context.Context, retry bool, exchange func(*lane) error) error {
+	return b.onLane(ctx, 0, retry, func(l *lane) error {
+		if b.result.Bytes == 0 {
+			b.note(l, false)
+		}
+		return exchange(l)
+	})
 }
 
 func (b *batch) sendNotification(ctx context.Context) error {
@@ -69,26 +92,32 @@ func (b *batch) sendNotification(ctx context.Context) error {
 	}
 	defer notifying.leave()
 	// A second try could deliver it twice.
-	return b.onLane(ctx, 1, func(l *lane) error { return l.notify(b.attachment, b.message) })
+	return b.converse(ctx, false, func(l *lane) error { return l.notify(b.attachment, b.message) })
 }
 
 // confirm checks that the grant outlived the transfer. Bytes that went by
 // reference were read when they arrived, not when the owner checked.
 func (b *batch) confirm(ctx context.Context) error {
-	return b.onLane(ctx, laneTries, func(l *lane) error { return l.check(b.attachment) })
+	return b.converse(ctx, true, func(l *lane) error { return l.check(b.attachment) })
 }
 
-// stripe moves all the pieces, with one worker for each core that other
-// transfers on the path leave idle.
+// stripe moves all the pieces, with one worker for each core or rail that other
+// transfers to the peer leave idle.
 func (b *batch) stripe(ctx context.Context, total int64) error {
-	if total == 0 {
-		b.ownerDriven.Store(true)
-		return nil
+	peer, workers, pieceLimit := b.remote.peer, int64(1), int64(maxPiece)
+	if total >= 2*minStripe {
+		l, err := b.acquire(ctx, 0)
+		if err != nil {
+			return err
+		}
+		stripes, rails := l.rail.path.shape()
+		if l.giveBack(unused); rails > 1 {
+			pieceLimit = maxRailPiece
+		}
+		workers = max(min(int64(stripes)-int64(peer.workers.Load()), total/minStripe), 1)
 	}
-	idle := int64(b.path.stripes) - int64(b.path.workers.Load())
-	workers := max(min(idle, total/minStripe[b.path.transport]), 1)
-	b.next, b.pieceSize = piece{bytes: total}, min((total-1)/workers+1, maxPiece)
-	b.path.workers.Add(int32(workers))
+	b.next, b.pieceSize = piece{bytes: total}, min((total-1)/workers+1, pieceLimit)
+	peer.workers.Add(int32(workers))
 	if workers == 1 {
 		return b.work(ctx)
 	}
@@ -113,9 +142,9 @@ func (b *batch) stripe(ctx context.Context, total int64) error {
 }
 
 func (b *batch) work(ctx context.Context) error {
-	defer b.path.workers.Add(-1)
+	defer b.remote.peer.workers.Add(-1)
 	for p := b.take(); p.bytes > 0; p = b.take() {
-		if err := b.onLane(ctx, laneTries, func(l *lane) error { return b.move(l, p) }); err != nil {
+		if err := b.onLane(ctx, p.bytes, true, func(l *lane) error { return b.move(l, p) }); err != nil {
 			return err
 		}
 	}
@@ -162,22 +191,20 @@ func (p piece) ranges(spans []Span, local, remote []memory.Range) (_, _ []memory
 // move carries one piece: directly if both ends allow it, or else through the owner.
 func (b *batch) move(l *lane, p piece) error {
 	l.local, l.remote = p.ranges(b.spans, l.local[:0], l.remote[:0])
-	direct := b.features.DirectRead
-	if b.access == Write {
-		direct = b.features.DirectWrite
-	}
-	if direct && !b.attachment.mayHaveExpired() {
-		handle, err := b.attachment.handle(b.path.transport, l)
+	features, _ := b.features(l.rail.path.transport)
+	if direct := b.access == Read && features.DirectRead || b.access == Write && features.DirectWrite; direct && !b.attachment.mayHaveExpired() {
+		handle, err := b.attachment.handle(l)
 		if err != nil {
 			return err
 		}
 		if handle != nil {
 			if err := l.copyDirect(b.access, b.local.memory, handle); !errors.Is(err, transport.ErrNotDirect) {
+				b.note(l, true)
 				return err
 			}
 		}
 	}
-	b.ownerDriven.Store(true)
+	b.note(l, false)
 	if b.access == Write {
 		return l.write(b.attachment, b.local.memory)
 	}
@@ -186,45 +213,4 @@ func (b *batch) move(l *lane, p piece) error {
 		b.lent.Store(true)
 	}
 	return err
-}
-
-// onLane runs exchange on a lane of the path, and on another if that one breaks.
-// An owner breaks the lanes that are using an export when it closes it, and the
-// next lane's answer then says so.
-func (b *batch) onLane(ctx context.Context, tries int, exchange func(*lane) error) error {
-	peer := b.remote.peer
-	for {
-		if ctx.Err() != nil {
-			return context.Cause(ctx)
-		}
-		l, err := b.path.acquire(ctx)
-		if err != nil {
-			return err
-		}
-		err = l.use(ctx, exchange)
-		broke := err != nil && !l.inStep
-		if broke && b.access == Write {
-			peer.engine.unsettled.add(peer.ID(), l.id)
-		}
-		b.path.release(l)
-		if !broke || ctx.Err() != nil || peer.Err() != nil || errors.Is(err, ErrTimeout) || errors.Is(err, transport.ErrRevoked) {
-			return err
-		}
-		if b.access == Write {
-			if err := peer.settleWrites(ctx); err != nil {
-				return err
-			}
-		}
-		if tries--; tries == 0 {
-			return b.blame(ctx, err)
-		}
-	}
-}
-
-// blame finds out whether a lane broke because the peer or the export is gone.
-func (b *batch) blame(ctx context.Context, broken error) error {
-	if _, err := b.remote.peer.describe(ctx, b.attachment.id); err != nil {
-		return err
-	}
-	return fmt.Errorf("the %v lane broke: %w", b.path.transport, broken)
 }

@@ -27,10 +27,13 @@ type Config struct {
 	Encrypt Encryption
 	// RDMADevices names the devices to use; all usable ones if it is empty.
 	RDMADevices []string
+	// RDMA tunes RDMA connections; DefaultRDMATuning if nil.
+	RDMA *RDMATuning
 	// Timeout is how long a connection, a transfer or a peer may go without
 	// progress.
 	Timeout time.Duration
-	// Logger is told of fallbacks and refused connections; slog.Default if nil.
+	// Logger is told of fallbacks, rails and refused connections, and at debug
+	// level of peers, lanes and retries; slog.Default if nil.
 	Logger *slog.Logger
 }
 
@@ -117,6 +120,11 @@ func (c *Config) complete() (err error) {
 		c.Timeout = DefaultTimeout
 	}
 	c.Timeout = max(c.Timeout, time.Millisecond)
+	tuning := DefaultRDMATuning()
+	if c.RDMA != nil {
+		tuning = *c.RDMA
+	}
+	c.RDMA = &tuning
 	if c.Logger == nil {
 		c.Logger = slog.Default()
 	}

@@ -9,8 +9,10 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"github.com/headrace/headrace"
 )
@@ -36,9 +38,7 @@ func TestConformanceTCP(t *testing.T) { conformance(t, plainTCP) }
 func TestConformanceTLS(t *testing.T) { conformance(t, encryptedTCP) }
 
 func TestConformanceRDMA(t *testing.T) {
-	if os.Getenv("RDMA_LAB") == "" {
-		t.Skip("needs RDMA devices: run it with go test -exec scripts/rdma-lab")
-	}
+	needLab(t)
 	conformance(t, softRoCE)
 }
 
@@ -54,6 +54,8 @@ func conformance(t *testing.T, p profile) {
 		{"RightsAndRanges", testRightsAndRanges},
 		{"Notifications", testNotifications},
 		{"Update", testUpdate},
+		{"AddressUsedAgain", testAddressUsedAgain},
+		{"IdleUsesNoCPU", testIdleUsesNoCPU},
 		{"Lifetime", testLifetime},
 		{"Concurrent", testConcurrent},
 		{"NoAllocationForEachSpan", testNoAllocationForEachSpan},
@@ -97,7 +99,13 @@ type fixture struct {
 }
 
 func (p profile) config() headrace.Config {
-	return headrace.Config{Key: testKey, Listen: "127.0.0.1:0", Transport: p.transport, Encrypt: p.encrypt, Timeout: patience, Logger: discard}
+	config := headrace.Config{Key: testKey, Listen: "127.0.0.1:0", Transport: p.transport, Encrypt: p.encrypt, Timeout: patience, Logger: discard}
+	if p.transport == headrace.RDMA {
+		if config.RDMADevices = nearDevices; os.Getenv(childEnv) != "" {
+			config.RDMADevices = farDevices
+		}
+	}
+	return config
 }
 
 // here makes a store in this process.
@@ -425,4 +433,47 @@ func testFileShrinks(f *fixture) {
 	check(f, source.files[0].Truncate(size/2))
 	_, err := f.there(allocated, size).Write(f.ctx, source.Region, whole(size))
 	wantError(f, err, headrace.ErrStorage)
+}
+
+// Each round maps fresh pages at one address, and the child reads and writes them.
+func testAddressUsedAgain(f *fixture) {
+	const size = 1 << 20
+	place := must(unix.Mmap(-1, 0, size, unix.PROT_NONE, unix.MAP_ANON|unix.MAP_PRIVATE))(f)
+	defer func() { check(f, unix.Munmap(place)) }()
+	remote := f.there(allocated, size)
+	other := newEngine(f, f.config())
+	peer, copied := must(other.Connect(f.ctx, f.engine.Addr()))(f), must(other.Alloc(size))(f)
+	for round := range uint64(3) {
+		must(unix.MmapPtr(-1, 0, unsafe.Pointer(&place[0]), size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE|unix.MAP_FIXED))(f)
+		region := must(f.engine.Register(place))(f)
+		copy(place, pattern(round, size))
+		must(remote.Write(f.ctx, region, whole(size)))(f)
+		wantBytes(f, "as a source", remote.all(), place)
+
+		token := must(region.Export(headrace.ExportConfig{Rights: headrace.Read}))(f).Token()
+		must(must(peer.Attach(f.ctx, token))(f).Read(f.ctx, copied, whole(size)))(f)
+		wantBytes(f, "as an export", copied.Bytes(), place)
+
+		remote.put(0, pattern(10+round, size))
+		must(remote.Read(f.ctx, region, whole(size)))(f)
+		wantBytes(f, "as a destination", place, remote.all())
+		check(f, region.Close())
+	}
+}
+
+// One thread that polled would use all of each period. The least of a few is
+// taken, since the runtime tidies up after a transfer.
+func testIdleUsesNoCPU(f *fixture) {
+	const period = 300 * time.Millisecond
+	f.roundTrip(f.here(allocated, 1<<20), f.there(oneFile, 1<<20), 3, 1)
+	used := func() time.Duration { return cpuTime() + call[time.Duration](f.child, "CPUTime", Args{}) }
+	least := time.Hour
+	for try := 0; try < 10 && least > period/20; try++ {
+		before := used()
+		time.Sleep(period)
+		least = min(least, used()-before)
+	}
+	if least > period/20 {
+		f.Errorf("two idle engines used %v of CPU in %v", least, period)
+	}
 }

@@ -36,16 +36,17 @@ func (b *syncBuffer) text() string {
 	return b.String()
 }
 
-// A forward is a port forward that records what the target sends.
+// A forward is a port forward that records what its targets send. With several it
+// is a load balancer, which gives each the next connection in turn.
 type forward struct {
 	address string
 	seen    syncBuffer
 	conns   chan net.Conn // each one accepted
 }
 
-func startForward(t *testing.T, target string) *forward {
+func startForward(t *testing.T, targets ...string) *forward {
 	listener := must(net.Listen("tcp", loopback))(t)
-	f := &forward{address: listener.Addr().String(), conns: make(chan net.Conn, 100)}
+	f := &forward{address: listener.Addr().String(), conns: make(chan net.Conn, 1000)}
 	var running sync.WaitGroup
 	t.Cleanup(func() {
 		_ = listener.Close()
@@ -58,10 +59,10 @@ func startForward(t *testing.T, target string) *forward {
 	running.Go(func() {
 		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
 			f.conns <- near
-			far, err := net.Dial("tcp", target)
-			if err != nil {
-				t.Error(err)
-				return
+			far, err := net.Dial("tcp", targets[0])
+			if targets = append(targets[1:], targets[0]); err != nil {
+				_ = near.Close()
+				continue
 			}
 			running.Go(func() { relay(far, near) })
 			running.Go(func() { relay(near, io.TeeReader(far, &f.seen)) })

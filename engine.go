@@ -9,6 +9,7 @@ import (
 	mathrand "math/rand/v2"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/headrace/headrace/internal/transport"
@@ -38,12 +39,16 @@ type Engine struct {
 	regions gate
 	close   func() error
 
+	lobby     lobby
 	arrivals  arrivals
 	exports   registry[wire.ID, *Export]
 	listeners registry[string, *StreamListener]
 	tickets   registry[wire.ID, *ticket]
 	served    registry[wire.ID, *servedLane]
 	unsettled unsettledWrites
+	stats     counters
+	// mismatchLogged is the second of the last warning about a wrong key.
+	mismatchLogged atomic.Int64
 }
 
 // New starts an engine. If it listens, peers can connect as soon as New returns.
@@ -51,10 +56,14 @@ func New(config Config) (*Engine, error) {
 	if err := config.complete(); err != nil {
 		return nil, err
 	}
+	fabric, err := rdma.New(rdma.Config{Devices: config.RDMADevices, Tuning: rdma.Tuning(*config.RDMA), Timeout: config.Timeout})
+	if err != nil {
+		return nil, err
+	}
 	e := &Engine{config: config, id: rand.Text(), boot: bootID()}
 	e.transports = [transportCount]transport.Transport{
 		SharedMemory: new(shm.Transport),
-		RDMA:         rdma.New(rdma.Config{Devices: config.RDMADevices}),
+		RDMA:         fabric,
 		TCP:          tcp.Transport{Trusted: config.Encrypt == EncryptNever},
 	}
 	e.ctx, e.cancel = context.WithCancelCause(context.Background())
@@ -123,7 +132,7 @@ func (e *Engine) dialPeer(ctx context.Context, address string) (*Peer, error) {
 	if err != nil {
 		return nil, explain(ctx, err)
 	}
-	return e.newPeer(ctx, conn, dialler, address)
+	return e.newPeer(ctx, conn, dialler, address, func() {})
 }
 
 func dialTCP(ctx context.Context, address string) (net.Conn, error) {

@@ -1,6 +1,10 @@
 package headrace
 
-import "sync"
+import (
+	"maps"
+	"slices"
+	"sync"
+)
 
 // A gate is how everything here is closed: it turns newcomers away, tells those
 // inside to stop, and waits until they have left. The zero value is open.
@@ -123,4 +127,10 @@ func (r *registry[K, V]) take(key K) (V, bool) {
 	value, ok := r.entries[key]
 	delete(r.entries, key)
 	return value, ok
+}
+
+func (r *registry[K, V]) values() []V {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return slices.Collect(maps.Values(r.entries))
 }

@@ -1,6 +1,7 @@
 package headrace
 
 import (
+	"cmp"
 	"crypto/ed25519"
 	"crypto/hmac"
 	"crypto/rand"
@@ -127,11 +128,14 @@ type terms struct {
 	encrypted bool // whether TCP lanes use TLS
 }
 
-func (e *Engine) greet(conn net.Conn) (terms, error) {
+func (e *Engine) greet(conn net.Conn, we side) (terms, error) {
 	local, remote := endpoint(conn.LocalAddr()), endpoint(conn.RemoteAddr())
 	ours := wire.Hello{
 		Version: ProtocolVersion, Engine: e.id, Encrypt: e.config.Encrypt.String(),
 		Boot: e.boot, Local: local.String(), Remote: remote.String(), Socket: e.socket,
+	}
+	if we == acceptor && e.stats.peers.Load() >= maxPeers {
+		ours.Refusal = fmt.Sprintf("the engine has reached its limit of %d peers", maxPeers)
 	}
 	if err := wire.WriteMessage(conn, ours); err != nil {
 		return terms{}, err
@@ -148,6 +152,9 @@ func (e *Engine) greet(conn net.Conn) (terms, error) {
 func settleTerms(ours, theirs wire.Hello, ownAddress bool) (terms, error) {
 	if theirs.Version != ours.Version {
 		return terms{}, fmt.Errorf("the peer speaks protocol version %d and this end %d; %w", theirs.Version, ours.Version, errOtherVersion)
+	}
+	if refusal := cmp.Or(ours.Refusal, theirs.Refusal); refusal != "" {
+		return terms{}, errors.New(printable(refusal))
 	}
 	var ourPolicy, theirPolicy Encryption
 	if err := errors.Join(ourPolicy.UnmarshalText([]byte(ours.Encrypt)), theirPolicy.UnmarshalText([]byte(theirs.Encrypt))); err != nil {

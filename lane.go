@@ -15,6 +15,9 @@ type laneEnd struct {
 	id        wire.ID
 	pipe      *transport.Pipe
 	transport transport.Lane
+	route     transport.Route
+	encrypted bool
+	meter     *meter
 	release   func() bool // stops following the peer's end
 	closed    bool
 
@@ -61,28 +64,35 @@ type lane struct {
 	// whole. A lane that is left out of step is closed.
 	inStep   bool
 	watchdog watchdog
+	rail     *rail
+	loan     loan
+	history  wire.History // of the next request
 }
 
-func (p *Peer) requestLane(t Transport) (*lane, error) {
+// openLane needs no lock.
+func (r *rail) openLane() (*lane, error) {
+	p, t := r.path.peer, r.path.transport
 	if err := p.ruleOut(t); err != nil {
 		return nil, err
 	}
 	secret := newID()
 	call := wire.LaneCall{Transport: t.String(), ID: newID(), Secret: secret[:]}
-	end, err := p.openLane(t, call, transport.Requester, func(ctx context.Context) (*Stream, error) {
+	end, err := p.openLane(t, r.plan, call, transport.Requester, func(ctx context.Context) (*Stream, error) {
 		stream, _, err := p.open(ctx, wire.Call{Lane: &call})
 		return stream, err
 	})
 	if err != nil {
 		return nil, err
 	}
-	return &lane{laneEnd: end, inStep: true, watchdog: watchdog{pipe: end.pipe, engine: p.engine}}, nil
+	l := &lane{laneEnd: end, inStep: true, rail: r}
+	l.watchdog.lane, l.watchdog.interval = l, min(p.engine.config.Timeout/samplesPerTimeout, maxSampleInterval)
+	return l, nil
 }
 
-// use runs exchange, and aborts the lane if ctx ends or progress stops.
-func (l *lane) use(ctx context.Context, exchange func(*lane) error) error {
+// use runs an exchange about a, and aborts the lane if ctx ends or progress stops.
+func (l *lane) use(ctx context.Context, a *attachment, exchange func(*lane) error) error {
 	stop := context.AfterFunc(ctx, func() { l.pipe.Abort(context.Cause(ctx)) })
-	l.watchdog.begin()
+	l.watchdog.begin(a)
 	err := survivingFaults(func() error { return exchange(l) })
 	l.watchdog.end()
 	if aborted := !stop() || l.pipe.Context().Err() != nil; aborted {
@@ -102,7 +112,7 @@ func (l *lane) close() {
 
 func (l *lane) request(op wire.Op, a *attachment, count int) {
 	l.inStep = false
-	l.message = wire.Request{Op: op, Count: count, Generation: a.Generation, Export: a.id}.Append(l.message[:0])
+	l.message = wire.Request{Op: op, History: l.history, Count: count, Generation: a.Generation, Export: a.id}.Append(l.message[:0])
 	if op == wire.OpRead || op == wire.OpWrite {
 		l.message = wire.AppendRanges(l.message, l.remote)
 	}

@@ -1,11 +1,13 @@
 package headrace
 
 import (
+	"container/list"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -14,8 +16,12 @@ import (
 	"github.com/headrace/headrace/internal/wire"
 )
 
-// acceptPause spaces out attempts while the process is out of descriptors.
-const acceptPause = 100 * time.Millisecond
+const (
+	// acceptPause spaces out attempts while the process is out of descriptors.
+	acceptPause = 100 * time.Millisecond
+	// maxPeers is how many an engine may have before it turns diallers away.
+	maxPeers = 16384
+)
 
 func (e *Engine) listen() error {
 	address, err := ParseAddress(e.config.Listen)
@@ -32,6 +38,7 @@ func (e *Engine) listen() error {
 	if e.address, err = advertised(port.Addr().(*net.TCPAddr), e.config.Advertise); err != nil {
 		return errors.Join(fmt.Errorf("advertise: %w", err), port.Close())
 	}
+	e.lobby.capacity, e.lobby.bySource = lobbyCapacity(), map[netip.Addr]*list.List{}
 	// Without the socket peers are told that shared memory is unavailable.
 	if socket, err := shm.Listen(); err == nil {
 		e.socket = socket.Addr().String()
@@ -50,7 +57,8 @@ func (e *Engine) acceptFrom(listener net.Listener) {
 		for e.ctx.Err() == nil {
 			conn, err := listener.Accept()
 			if err == nil {
-				if !e.tasks.spawn(func() { e.admit(conn) }) {
+				proved := e.lobby.enter(conn)
+				if !e.tasks.spawn(func() { e.admit(conn, proved) }) {
 					_ = conn.Close()
 				}
 			} else if e.ctx.Err() == nil {
@@ -61,8 +69,10 @@ func (e *Engine) acceptFrom(listener net.Listener) {
 	})
 }
 
-// admit makes a new connection a peer or a lane, or closes it.
-func (e *Engine) admit(conn net.Conn) {
+// admit makes a new connection a peer or a lane, or closes it. proved takes it
+// out of the lobby.
+func (e *Engine) admit(conn net.Conn, proved func()) {
+	defer proved()
 	ctx, cancel := e.bounded(e.ctx, e.ctx)
 	defer cancel()
 	var lane wire.ID
@@ -77,14 +87,19 @@ func (e *Engine) admit(conn net.Conn) {
 	switch {
 	case err != nil:
 	case lane == (wire.ID{}) && overTCP:
-		_, err = e.newPeer(ctx, conn, acceptor, conn.RemoteAddr().String())
+		_, err = e.newPeer(ctx, conn, acceptor, conn.RemoteAddr().String(), proved)
 	default:
-		err = e.redeem(ctx, lane, conn)
+		err = e.redeem(ctx, lane, conn, proved)
 	}
-	switch {
-	case errors.Is(err, ErrKeyMismatch):
+	if err == nil {
+		return
+	}
+	e.stats.refused.Add(1)
+	// Health checks and port scans are not worth a warning, and nobody without the
+	// key may fill the log.
+	if now := time.Now().Unix(); errors.Is(err, ErrKeyMismatch) && e.mismatchLogged.Swap(now) != now {
 		e.config.Logger.Warn("refused a peer that has another cluster key", "from", conn.RemoteAddr())
-	case err != nil: // health checks and port scans are not worth a warning
+	} else {
 		e.config.Logger.Debug("dropped a connection", "from", conn.RemoteAddr(), "error", err)
 	}
 }

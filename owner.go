@@ -2,9 +2,12 @@ package headrace
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"time"
 
 	"github.com/headrace/headrace/internal/memory"
 	"github.com/headrace/headrace/internal/transport"
@@ -12,8 +15,8 @@ import (
 )
 
 // maxServedLanes bounds what one peer can make an engine hold. It is well above
-// maxLanes, since lanes that the peer has dropped may still be closing here.
-const maxServedLanes = 512
+// what a peer uses, since lanes that it has dropped may still be closing here.
+const maxServedLanes = 1024
 
 // A servedLane is the owner's end of a lane.
 type servedLane struct {
@@ -28,15 +31,9 @@ var errGrantEnded = errors.New("the export was closed or updated")
 // answerLane opens a lane for the peer and serves it until it ends.
 func (p *Peer) answerLane(stream *Stream, call wire.LaneCall) {
 	defer p.servedLanes.Add(-1)
-	var t Transport
-	var err error
-	switch {
-	case p.servedLanes.Add(1) > maxServedLanes:
+	t, err := p.transportNamed(call.Transport)
+	if p.servedLanes.Add(1) > maxServedLanes {
 		err = fmt.Errorf("a peer may have at most %d lanes", maxServedLanes)
-	case t.UnmarshalText([]byte(call.Transport)) != nil || t == Auto:
-		err = &transport.Unavailable{Reason: errors.New("this build does not have that transport"), Absent: true}
-	default:
-		err = p.ruleOut(t)
 	}
 	if err != nil {
 		_ = reply(stream, err)
@@ -54,7 +51,7 @@ func (p *Peer) answerLane(stream *Stream, call wire.LaneCall) {
 	defer p.engine.served.take(call.ID)
 	defer close(s.dead)
 
-	s.laneEnd, err = p.openLane(t, call, transport.Owner, func(context.Context) (*Stream, error) { return stream, reply(stream, nil) })
+	s.laneEnd, err = p.openLane(t, nil, call, transport.Owner, func(context.Context) (*Stream, error) { return stream, reply(stream, nil) })
 	if err == nil {
 		defer s.close()
 		defer context.AfterFunc(ctx, func() { s.pipe.Abort(context.Cause(ctx)) })()
@@ -62,7 +59,7 @@ func (p *Peer) answerLane(stream *Stream, call wire.LaneCall) {
 			err = s.serveRequest()
 		}
 	}
-	p.engine.config.Logger.Debug("a lane ended", "peer", p.address, "transport", t, "reason", explain(ctx, err))
+	p.log(slog.LevelDebug, "a lane ended", "transport", t, "reason", explain(ctx, err))
 }
 
 // serveRequest answers one request. An error means that the lane is unusable.
@@ -78,6 +75,26 @@ func (s *servedLane) serveRequest() error {
 	if s.remote, payload, err = wire.DecodeRanges(&s.decoder, request.Count, s.remote[:0]); err != nil {
 		return err
 	}
+	began := time.Now()
+	refusal, err := s.serve(request, payload)
+	if payload > 0 {
+		s.meter.count(rightFor(request.Op), request.History, payload, began, cmp.Or(err, refusal))
+	}
+	return err
+}
+
+func rightFor(op wire.Op) Rights {
+	switch op {
+	case wire.OpRead:
+		return Read
+	case wire.OpWrite, wire.OpNotify:
+		return Write
+	}
+	return 0
+}
+
+// serve returns what the requester was told, and what makes the lane unusable.
+func (s *servedLane) serve(request wire.Request, payload int64) (refusal, err error) {
 	x, g, admitted, refusal := s.admit(request, s.remote, s.abort)
 	if refusal != nil {
 		if request.Op == wire.OpWrite {
@@ -85,7 +102,7 @@ func (s *servedLane) serveRequest() error {
 			err = s.transport.Receive(&s.cursor)
 		}
 		s.queueStatus(refusal, false)
-		return err
+		return refusal, err
 	}
 
 	var lent bool
@@ -105,24 +122,18 @@ func (s *servedLane) serveRequest() error {
 	if err != nil {
 		s.close() // before leaving, since a NIC may still be at work
 	}
-	fileErr := s.cursor.Finish()
+	refusal = storageError(s.cursor.Finish())
 	if aborted := admitted.leave(); aborted {
-		return errGrantEnded // the abort must not hit the next request instead
+		return nil, errGrantEnded // the abort must not hit the next request instead
 	}
-	s.queueStatus(storageError(fileErr), lent)
-	return err
+	s.queueStatus(refusal, lent)
+	return refusal, err
 }
 
 // admit checks a request against its export. Unless it is refused, a Close or an
 // Update of the export calls abort and waits until the caller has left.
 func (s *servedLane) admit(request wire.Request, ranges []memory.Range, abort func()) (*Export, *grant, *pass, error) {
-	var needs Rights
-	switch request.Op {
-	case wire.OpRead:
-		needs = Read
-	case wire.OpWrite, wire.OpNotify:
-		needs = Write
-	}
+	needs := rightFor(request.Op)
 	x, g, err := s.peer.engine.lookUp(request.Export)
 	switch {
 	case err != nil:

@@ -49,7 +49,7 @@ func TestOwnerChecksEveryRequest(t *testing.T) {
 		if path.Err != nil {
 			continue
 		}
-		l := ok(peer.paths[path.Transport].acquire(t.Context()))
+		l := ok(peer.paths[path.Transport].acquire(t.Context(), claim{}))
 		try := func(access Rights, a *attachment, offset, length int64, want error) {
 			t.Helper()
 			l.local, l.remote = []memory.Range{{Length: length}}, []memory.Range{{Offset: offset, Length: length}}
@@ -72,7 +72,7 @@ func TestOwnerChecksEveryRequest(t *testing.T) {
 		if err := l.notify(readable, nil); !errors.Is(err, ErrRights) {
 			t.Errorf("notifying a read-only export: %v", err)
 		}
-		peer.paths[path.Transport].release(l)
+		l.giveBack(unused)
 	}
 	if bytes.Contains(region.Bytes(), []byte{1}) || bytes.Contains(local.Bytes(), []byte{0}) {
 		t.Error("a refused request moved bytes")
@@ -129,14 +129,14 @@ func TestProofsCannotBeRelayed(t *testing.T) {
 
 func TestWriteGivenUpOnOneConnectionIsFencedOnTheNext(t *testing.T) {
 	owner, requester, first := connectedPair(t)
-	stray := ok(first.requestLane(TCP))
+	stray := ok(first.paths[TCP].rails[0].openLane())
 	defer stray.close()
 	requester.unsettled.add(first.ID(), stray.id)
 
 	token := ok(ok(owner.Alloc(1)).Export(ExportConfig{Rights: Write})).Token()
 	remote := ok(ok(requester.Connect(t.Context(), owner.Addr())).Attach(t.Context(), token))
 	ok(remote.Write(t.Context(), ok(requester.Alloc(1)), []Span{{Length: 1}}))
-	err := stray.use(context.Background(), func(l *lane) error { return l.check(remote.current) })
+	err := stray.use(context.Background(), remote.current, func(l *lane) error { return l.check(remote.current) })
 	if err == nil || len(requester.unsettled.of(first.ID())) != 0 {
 		t.Error("the old lane outlived a later write")
 	}
@@ -163,3 +163,6 @@ func TestPeersTextIsMadeSafe(t *testing.T) {
 		t.Errorf("got %q", text)
 	}
 }
+
+// HideSharedMemory makes an engine look to later peers as if it ran on another host.
+func HideSharedMemory(e *Engine) { e.boot = "another" }

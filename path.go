@@ -3,41 +3,50 @@ package headrace
 import (
 	"container/list"
 	"context"
-	"errors"
 	"log/slog"
+	"math/rand/v2"
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/headrace/headrace/internal/transport"
 )
 
 const (
-	// maxLanes is how many requests one transport carries to one peer at once.
-	maxLanes = 32
-	// maxStripes is how many lanes one operation takes at most.
+	// maxBusy is how many requests TCP or shared memory carries to one peer at once.
+	maxBusy = 32
+	// maxStripes is how many lanes one operation takes at most, on one rail.
 	maxStripes = 16
-	// retryAfter is how long a path that failed its probe is left alone.
-	retryAfter = time.Minute
 )
 
-// A path is one transport to one peer: a pool of long-lived lanes, which grows
-// while requests have to wait.
+// A path is one transport to one peer. It lends out the long-lived lanes of its
+// rails, and opens more while requests have to wait.
 type path struct {
 	peer      *Peer
 	transport Transport
-	stripes   int
-	workers   atomic.Int32 // goroutines that are moving pieces
-	logged    sync.Once
+	fabric    transport.Fabric // nil if the transport has just one rail
+	maxBusy   int
+	logged    atomic.Bool // the fallback, since the path last worked
 
-	mu            sync.Mutex
-	idle          []*lane   // a stack, so that the warmest is taken
-	waiting       list.List // of chan laneOrError
-	open, opening int
-	// No lane is opened before retryAt. failure says why.
-	retryAt time.Time
-	failure error
+	mu      sync.Mutex // also guards the rails
+	rails   []*rail
+	first   int // wins ties, and differs between peers so that a fleet spreads out
+	busy    int
+	waiting list.List     // of *waiter
+	probed  chan struct{} // if not nil, closed when a probe ends
+}
+
+// A claim is a wish for a lane.
+type claim struct {
+	bytes int64 // of payload
+	// A patient claim has no other path to take, so it also waits for the probe
+	// of a rail that has failed before.
+	patient bool
+}
+
+type waiter struct {
+	claim
+	got chan laneOrError
 }
 
 type laneOrError struct {
@@ -45,143 +54,207 @@ type laneOrError struct {
 	err  error
 }
 
-func newPath(p *Peer, t Transport) *path {
-	stripes := runtime.GOMAXPROCS(0)
-	if t == TCP { // a lane spends half its time waiting for the other end
-		stripes *= 2
+func newPath(peer *Peer, t Transport) *path {
+	p := &path{peer: peer, transport: t, maxBusy: maxBusy}
+	if p.fabric, _ = peer.engine.transports[t].(transport.Fabric); p.fabric != nil {
+		p.maxBusy = peer.engine.config.RDMA.Channels
 	}
-	return &path{peer: p, transport: t, stripes: min(max(stripes, 2), maxStripes)}
+	p.setRails([]transport.Rail{nil})
+	return p
 }
 
-// acquire waits for a lane, which the caller must release. If there is none and
-// none can be opened, its error is a *PathError.
-func (p *path) acquire(ctx context.Context) (*lane, error) {
-	p.mu.Lock()
-	if last := len(p.idle) - 1; last >= 0 {
-		l := p.idle[last]
-		p.idle = p.idle[:last]
-		p.mu.Unlock()
-		return l, nil
+func (p *path) setRails(plans []transport.Rail) {
+	p.rails, p.first = nil, rand.IntN(len(plans))
+	for _, plan := range plans {
+		p.rails = append(p.rails, &rail{path: p, plan: plan, busy: map[*lane]struct{}{}})
 	}
-	handoff := make(chan laneOrError, 1)
-	place := p.waiting.PushBack(handoff)
-	p.serveWaiting()
+}
+
+// shape returns how many lanes one operation should take, and how many rails there are.
+func (p *path) shape() (stripes, rails int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	stripes = runtime.GOMAXPROCS(0)
+	if p.transport == TCP { // a lane spends half its time waiting for the other end
+		stripes *= 2
+	}
+	return min(max(min(stripes, maxStripes), 2*len(p.rails)), p.maxBusy), len(p.rails)
+}
+
+// acquire waits for a lane, which the caller must release. If no rail works, its
+// error is a *PathError.
+func (p *path) acquire(ctx context.Context, c claim) (*lane, error) {
+	p.mu.Lock()
+	if p.waiting.Len() == 0 {
+		p.probeDue()
+		if r, err := p.choose(c); err != nil {
+			p.mu.Unlock()
+			return nil, err
+		} else if r != nil && len(r.idle) > 0 && p.busy < p.maxBusy {
+			defer p.mu.Unlock()
+			return r.lend(c), nil
+		}
+	}
+	w := &waiter{c, make(chan laneOrError, 1)}
+	place := p.waiting.PushBack(w)
+	p.dispatch()
 	p.mu.Unlock()
 
 	select {
-	case got := <-handoff:
+	case got := <-w.got:
 		return got.lane, got.err
 	case <-ctx.Done():
 	}
 	p.mu.Lock()
 	p.waiting.Remove(place)
 	p.mu.Unlock()
-	if len(handoff) > 0 {
-		if got := <-handoff; got.lane != nil {
-			p.release(got.lane)
+	if len(w.got) > 0 {
+		if got := <-w.got; got.lane != nil {
+			got.lane.giveBack(unused)
 		}
 	}
 	return nil, context.Cause(ctx)
 }
 
-// release returns a lane to the pool, or closes it if it is out of step.
-func (p *path) release(l *lane) {
-	if !l.inStep {
-		l.close()
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if l.inStep {
-		p.offer(l)
+// dispatch serves those who wait, in order: with an idle lane of the best rail,
+// by opening one there, or with the reason why none can come.
+func (p *path) dispatch() {
+	if p.waiting.Len() == 0 {
 		return
 	}
-	if p.open--; p.open == 0 {
-		p.retryAt = time.Time{} // what the lanes held may be what was lacking
-	}
-	p.serveWaiting()
-}
-
-func (p *path) offer(l *lane) {
-	if first := p.waiting.Front(); first != nil {
-		p.waiting.Remove(first).(chan laneOrError) <- laneOrError{lane: l}
-	} else {
-		p.idle = append(p.idle, l)
-	}
-}
-
-// serveWaiting opens lanes for those who wait, or fails them if no lane can come.
-// Until one lane has proved the path, it opens only one.
-func (p *path) serveWaiting() {
-	if time.Now().Before(p.retryAt) {
-		p.failWaiting()
-		return
-	}
-	for p.opening < p.waiting.Len() && p.open+p.opening < maxLanes && (p.open > 0 || p.opening == 0) {
-		if !p.peer.tasks.spawn(p.grow) {
-			p.failure = p.peer.Err()
-			p.failWaiting()
-			return
+	p.probeDue()
+	promised := 0
+	for place := p.waiting.Front(); place != nil; {
+		w, next := place.Value.(*waiter), place.Next()
+		r, err := p.choose(w.claim)
+		switch {
+		case err != nil:
+			p.waiting.Remove(place)
+			w.got <- laneOrError{err: err}
+		case r == nil:
+		case p.busy+promised >= p.maxBusy:
+			next = nil
+		case len(r.idle) > 0:
+			p.waiting.Remove(place)
+			w.got <- laneOrError{lane: r.lend(w.claim)}
+		default:
+			promised++
+			r.promise(w.claim)
 		}
-		p.opening++
+		place = next
+	}
+	for _, r := range p.rails {
+		r.promised = load{}
 	}
 }
 
-func (p *path) failWaiting() {
-	for p.open+p.opening == 0 && p.waiting.Len() > 0 {
-		p.waiting.Remove(p.waiting.Front()).(chan laneOrError) <- laneOrError{err: p.failure}
+// choose returns the working rail that should finish the claim first. If there is
+// none, it returns why, or nothing while a probe is worth waiting for.
+func (p *path) choose(c claim) (*rail, error) {
+	var best *rail
+	var bestTime float64
+	fastest := p.fastestRate()
+	for i := range p.rails {
+		r := p.rails[(p.first+i)%len(p.rails)]
+		if r.state != up {
+			continue
+		}
+		if time := r.estimate(c, fastest); best == nil || best.route.Standby && !r.route.Standby ||
+			best.route.Standby == r.route.Standby && time < bestTime {
+			best, bestTime = r, time
+		}
+	}
+	if best != nil {
+		return best, nil
+	}
+	for _, r := range p.rails {
+		if _, ruledOut := r.failure.(*PathError); r.state == probing && (c.patient || !ruledOut) { //nolint:errorlint // stored bare
+			return nil, nil
+		}
+	}
+	return nil, p.failure()
+}
+
+// failure is why no rail works: the reason of one that once did, or of the first.
+func (p *path) failure() error {
+	for _, r := range p.rails {
+		if !r.upSince.IsZero() {
+			return r.failure
+		}
+	}
+	return p.rails[0].failure
+}
+
+func (p *path) fastestRate() (rate float64) {
+	for _, r := range p.rails {
+		rate = max(rate, r.rate)
+	}
+	return rate
+}
+
+func (p *path) probeDue() {
+	for _, r := range p.rails {
+		r.probeIfDue()
 	}
 }
 
-func (p *path) grow() {
-	l, err := p.peer.requestLane(p.transport)
-	err = p.peer.explain(err)
+// describe waits for the probes that are due, and says how each rail stands.
+func (p *path) describe(ctx context.Context) Path {
+	described := Path{Transport: p.transport, Encrypted: p.peer.encrypts(p.transport)}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.opening--
-	if err == nil {
-		p.open++
-		p.offer(l)
-		p.serveWaiting()
-		return
+	for p.probeDue(); p.isProbing(); {
+		if p.probed == nil {
+			p.probed = make(chan struct{})
+		}
+		probed := p.probed
+		p.mu.Unlock()
+		select {
+		case <-probed:
+		case <-ctx.Done():
+		}
+		if p.mu.Lock(); ctx.Err() != nil {
+			described.Err = ctx.Err()
+			return described
+		}
 	}
-	unavailable, definite := errors.AsType[*transport.Unavailable](err)
-	if p.failure = err; p.peer.Err() == nil && !errors.Is(err, ErrTimeout) {
-		p.failure = &PathError{Transport: p.transport, Absent: definite && unavailable.Absent, Err: err}
+	_, err := p.choose(claim{})
+	if described.Err = err; p.peer.Err() != nil {
+		described.Err = p.peer.Err()
 	}
-	if definite || p.open > 0 {
-		p.retryAt = time.Now().Add(retryAfter)
+	for _, r := range p.rails {
+		if r.plan != nil {
+			described.Rails = append(described.Rails, Rail{Local: r.route.Local, Remote: r.route.Remote, Standby: r.route.Standby, Err: r.failure})
+		}
 	}
-	p.failWaiting()
+	return described
 }
 
-func (p *path) probe(ctx context.Context) error {
-	probing := p.peer.tasks.enter(nil)
-	if probing == nil {
-		return p.peer.Err()
+func (p *path) isProbing() bool {
+	for _, r := range p.rails {
+		if r.state == probing {
+			return true
+		}
 	}
-	defer probing.leave()
-	l, err := p.acquire(ctx)
-	if err == nil {
-		p.release(l)
-	}
-	return explain(p.peer.ctx, err)
+	return false
 }
 
 func (p *path) logFallback(reason *PathError) {
-	p.logged.Do(func() {
-		level := slog.LevelWarn
-		if reason.Absent {
-			level = slog.LevelInfo
-		}
-		p.peer.engine.config.Logger.Log(context.Background(), level, "falling back from "+p.transport.String(),
-			"peer", p.peer.address, "reason", reason.Err.Error())
-	})
+	if p.logged.Load() || p.logged.Swap(true) {
+		return
+	}
+	level := slog.LevelWarn
+	if reason.Absent {
+		level = slog.LevelInfo
+	}
+	p.peer.log(level, "falling back from "+p.transport.String(), "reason", reason.Err.Error())
 }
 
 // closeIdle runs when nothing else uses the path any more.
 func (p *path) closeIdle() {
-	for _, l := range p.idle {
-		l.close()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, r := range p.rails {
+		closeLanes(r.takeIdle())
 	}
-	p.idle = nil
 }

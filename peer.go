@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"sync/atomic"
 	"time"
@@ -19,6 +20,8 @@ const (
 	linger = 250 * time.Millisecond
 	// maxStreamWindow is the most that a Stream buffers for a slow reader.
 	maxStreamWindow = 2 << 20
+	// maxStreams is how many streams, calls and RDMA lanes a peer may have open.
+	maxStreams = 8192
 )
 
 // A Peer is an authenticated connection to another engine. Either end can do
@@ -40,7 +43,10 @@ type Peer struct {
 	quit   context.CancelCauseFunc
 	done   chan struct{}
 
+	workers     atomic.Int32 // goroutines that are moving pieces
 	servedLanes atomic.Int32
+	// tunnels is set once a TCP lane has had to go inside the control channel.
+	tunnels atomic.Bool
 	// owesDelivery is set once the application has said something that a Close
 	// could cut off.
 	owesDelivery atomic.Bool
@@ -49,15 +55,16 @@ type Peer struct {
 	notifying gate
 }
 
-// newPeer takes over conn.
-func (e *Engine) newPeer(ctx context.Context, conn net.Conn, we side, address string) (*Peer, error) {
+// newPeer takes over conn, and calls proved once the other end has proved the key.
+func (e *Engine) newPeer(ctx context.Context, conn net.Conn, we side, address string, proved func()) (*Peer, error) {
 	p := &Peer{engine: e, address: address, we: we, dialled: conn.RemoteAddr().String(), done: make(chan struct{})}
 	err := duringHandshake(ctx, conn, func() error {
 		secure, err := e.authenticate(conn, we, credentials{secret: []byte(e.config.Key), encrypt: true})
 		if err != nil {
 			return err
 		}
-		if p.terms, err = e.greet(secure); err != nil {
+		proved()
+		if p.terms, err = e.greet(secure, we); err != nil {
 			return err
 		}
 		p.session, err = newSession(secure, we, e.config.Timeout)
@@ -72,7 +79,9 @@ func (e *Engine) newPeer(ctx context.Context, conn net.Conn, we side, address st
 	}
 	var closing context.Context
 	closing, p.quit = context.WithCancelCause(e.ctx)
+	e.stats.peers.Add(1)
 	if !e.tasks.spawn(func() { p.run(closing) }) {
+		e.stats.peers.Add(-1)
 		_ = p.session.Close()
 		return nil, closedError("engine")
 	}
@@ -85,6 +94,7 @@ func newSession(conn net.Conn, we side, timeout time.Duration) (*yamux.Session, 
 	config.KeepAliveInterval = timeout / 4
 	config.ConnectionWriteTimeout = timeout // also how long a ping waits
 	config.MaxStreamWindowSize = maxStreamWindow
+	config.MaxIncomingStreams = maxStreams
 	if we == dialler {
 		return yamux.Client(conn, config, nil)
 	}
@@ -94,6 +104,8 @@ func newSession(conn net.Conn, we side, timeout time.Duration) (*yamux.Session, 
 // run is the peer's life. closing ends when this end wants it to.
 func (p *Peer) run(closing context.Context) {
 	defer close(p.done)
+	defer p.engine.stats.peers.Add(-1)
+	p.log(slog.LevelDebug, "connected", "id", p.ID(), "same_host", p.sameHost, "tcp_encrypted", p.encrypted)
 	if p.we == acceptor {
 		p.engine.arrivals.add(p)
 	}
@@ -105,6 +117,7 @@ func (p *Peer) run(closing context.Context) {
 		p.cancel(context.Cause(closing))
 	}
 	p.quit(nil)
+	p.log(slog.LevelDebug, "disconnected", "reason", p.Err())
 	p.engine.arrivals.remove(p)
 	_ = p.session.Close()
 	p.tasks.close()
@@ -153,18 +166,34 @@ type Path struct {
 	// Err is nil if a probe has crossed, and a *PathError if the path is to
 	// blame and not the peer or the context.
 	Err error
+	// Rails is empty except for RDMA, which works if any of them does.
+	Rails []Rail
 }
 
-// Paths probes each transport, and returns them best first.
+// A Rail is a pair of RDMA ports, each named as mlx5_0:1.
+type Rail struct {
+	// One of the two is empty if the other has never reached anything.
+	Local, Remote string
+	// Standby means that the rail is used only while no nearer one works.
+	Standby bool
+	Err     error
+}
+
+// Paths probes each transport and rail that is not known to work, unless it has
+// failed only a moment ago. It returns the transports best first.
 func (p *Peer) Paths(ctx context.Context) []Path {
 	paths := make([]Path, len(preference))
 	for i, t := range preference {
-		paths[i] = Path{Transport: t, Encrypted: p.encrypts(t), Err: p.paths[t].probe(ctx)}
+		paths[i] = p.paths[t].describe(ctx)
 	}
 	return paths
 }
 
 func (p *Peer) encrypts(t Transport) bool { return t == TCP && p.encrypted }
+
+func (p *Peer) log(level slog.Level, message string, more ...any) {
+	p.engine.config.Logger.Log(context.Background(), level, message, append([]any{"peer", p.address}, more...)...)
+}
 
 // explain prefers the peer's end to the error that this caused.
 func (p *Peer) explain(err error) error {
@@ -244,6 +273,8 @@ func (p *Peer) answer(stream *Stream) {
 		} else {
 			_ = wire.WriteMessage(stream, wire.Answer{Grant: &grant})
 		}
+	case call.Ports != "":
+		p.answerPorts(stream, call.Ports)
 	case call.Goodbye:
 		p.notifying.close()
 		_ = reply(stream, nil)

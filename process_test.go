@@ -288,6 +288,17 @@ func (c *Child) Update(a Args, _ *bool) error {
 
 func (c *Child) CloseExport(a Args, _ *bool) error { return c.exports[a.Token].Close() }
 
+func (c *Child) CPUTime(_ Args, used *time.Duration) error {
+	*used = cpuTime()
+	return nil
+}
+
+func cpuTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage)
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
 // Notified is a notification, and the store as it was when that arrived.
 type Notified struct{ Message, Store []byte }
 

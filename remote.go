@@ -29,12 +29,15 @@ type attachment struct {
 	wire.Grant
 	expires time.Time // never later than at the owner, which may be frozen; zero for never
 
-	users   atomic.Int32 // transfers, and the Remote while this is current
-	handles [transportCount]atomic.Pointer[directAccess]
+	users atomic.Int32 // transfers, and the Remote while this is current
+	// A handle is nil if the owner declined.
+	handles registry[ownerPort, transport.Handle]
 }
 
-// directAccess has a nil handle if the owner declined.
-type directAccess struct{ handle transport.Handle }
+type ownerPort struct {
+	transport Transport
+	name      string
+}
 
 // Attach finds the peer's export that has the token.
 func (p *Peer) Attach(ctx context.Context, token string) (*Remote, error) {
@@ -132,25 +135,28 @@ func (a *attachment) release() {
 	if a.users.Add(-1) > 0 {
 		return
 	}
-	for i := range a.handles {
-		if direct := a.handles[i].Load(); direct != nil && direct.handle != nil {
-			_ = direct.handle.Close()
+	for _, handle := range a.handles.values() {
+		if handle != nil {
+			_ = handle.Close()
 		}
 	}
 }
 
 // handle returns nil if the export cannot be reached directly over l.
-func (a *attachment) handle(t Transport, l *lane) (transport.Handle, error) {
-	if a.handles[t].Load() == nil {
-		handle, err := l.importHandle(a)
-		if err != nil {
-			return nil, err
-		}
-		if won := a.handles[t].CompareAndSwap(nil, &directAccess{handle}); !won && handle != nil {
-			_ = handle.Close()
-		}
+func (a *attachment) handle(l *lane) (transport.Handle, error) {
+	port := ownerPort{l.rail.path.transport, l.route.Remote}
+	if handle, ok := a.handles.get(port); ok {
+		return handle, nil
 	}
-	return a.handles[t].Load().handle, nil
+	handle, err := l.importHandle(a)
+	if err != nil {
+		return nil, err
+	}
+	if !a.handles.add(port, handle) && handle != nil {
+		_ = handle.Close()
+	}
+	handle, _ = a.handles.get(port)
+	return handle, nil
 }
 
 // mayHaveExpired is true from a little before the owner's clock says so.

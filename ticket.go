@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 
 	"github.com/headrace/headrace/internal/transport"
@@ -14,7 +15,12 @@ import (
 // A lane starts as a call on the control channel, from whichever end wants it.
 // An RDMA lane keeps that stream as its pipe. The others need a connection of
 // their own, which the end that dialled the control channel dials too, since the
-// other may not be reachable. The call's ticket binds the two.
+// other may not be reachable. The call's ticket binds the two. If no connection
+// gets through, a TCP lane keeps the stream too.
+
+// laneDials is how often a lane is dialled. A load balancer may send each
+// connection to another replica, which does not know the ticket.
+const laneDials = 8
 
 // A ticket is a lane that an acceptor expects. It admits one connection.
 type ticket struct {
@@ -34,16 +40,47 @@ func (p *Peer) ruleOut(t Transport) error {
 	case t == SharedMemory && !p.sameHost:
 		return absent("the peer is on another host")
 	}
-	if hardware, ok := p.engine.transports[t].(interface{ Check() error }); ok {
-		return hardware.Check()
-	}
 	return nil
+}
+
+// transportNamed is for a peer's call. It fails if the transport is ruled out.
+func (p *Peer) transportNamed(name string) (t Transport, _ error) {
+	if t.UnmarshalText([]byte(name)) != nil || t == Auto {
+		return t, &transport.Unavailable{Reason: errors.New("this build does not have that transport"), Absent: true}
+	}
+	return t, p.ruleOut(t)
+}
+
+// planRails asks the peer for its ports.
+func (p *Peer) planRails(t Transport, fabric transport.Fabric) ([]transport.Rail, error) {
+	if err := p.ruleOut(t); err != nil {
+		return nil, err
+	}
+	if err := fabric.Check(); err != nil {
+		return nil, err
+	}
+	answer, err := p.ask(p.ctx, wire.Call{Ports: t.String()})
+	if err != nil {
+		return nil, err
+	}
+	return fabric.Plan(answer.Ports)
+}
+
+func (p *Peer) answerPorts(stream *Stream, name string) {
+	t, err := p.transportNamed(name)
+	if err != nil {
+		_ = reply(stream, err)
+	} else if fabric, ok := p.engine.transports[t].(transport.Fabric); ok {
+		_ = wire.WriteMessage(stream, wire.Answer{Ports: fabric.Describe()})
+	} else {
+		_ = reply(stream, fmt.Errorf("%v has no ports", t))
+	}
 }
 
 // openLane sets up one end of a lane. announce makes or answers the call, and
 // returns its stream, which is closed unless it becomes the lane's pipe. The
-// pipe is aborted when the peer ends.
-func (p *Peer) openLane(t Transport, call wire.LaneCall, role transport.Role, announce func(context.Context) (*Stream, error)) (*laneEnd, error) {
+// pipe is aborted when the peer ends. rail is nil except for a fabric's requester.
+func (p *Peer) openLane(t Transport, rail transport.Rail, call wire.LaneCall, role transport.Role, announce func(context.Context) (*Stream, error)) (*laneEnd, error) {
 	ctx, cancel := p.engine.bounded(p.ctx, p.ctx)
 	defer cancel()
 	var conn net.Conn
@@ -60,13 +97,28 @@ func (p *Peer) openLane(t Transport, call wire.LaneCall, role transport.Role, an
 	end := &laneEnd{id: call.ID, pipe: transport.NewPipe(conn)}
 	end.decoder.From = end.pipe
 	stop := context.AfterFunc(ctx, func() { end.pipe.Abort(context.Cause(ctx)) })
-	end.transport, err = p.engine.transports[t].Open(end.pipe, role)
+	if rail != nil {
+		end.transport, err = rail.Open(end.pipe)
+	} else {
+		end.transport, err = p.engine.transports[t].Open(end.pipe, role)
+	}
 	if stop(); err != nil {
 		_ = end.pipe.Flush() // it may hold the reason
 		end.pipe.Abort(err)
 		return nil, explain(ctx, err)
 	}
 	end.release = context.AfterFunc(p.ctx, func() { end.pipe.Abort(p.Err()) })
+	if routed, ok := end.transport.(interface{ Route() transport.Route }); ok {
+		end.route = routed.Route()
+	}
+	_, tunnelled := conn.(*Stream)
+	end.encrypted = p.encrypts(t) || t == TCP && tunnelled
+	end.meter = p.engine.stats.meter(meterKey{t, end.route.Local, role == transport.Owner})
+	details := []any{"transport", t, "served", role == transport.Owner}
+	if settings, ok := end.transport.(slog.LogValuer); ok && p.engine.config.Logger.Enabled(ctx, slog.LevelDebug) {
+		details = append(details, "local", end.route.Local, "remote", end.route.Remote, "settings", settings.LogValue())
+	}
+	p.log(slog.LevelDebug, "opened a lane", details...)
 	return end, nil
 }
 
@@ -86,13 +138,48 @@ func (p *Peer) connectLane(ctx context.Context, t Transport, call wire.LaneCall,
 	if err != nil {
 		return nil, err
 	}
-	defer stream.Close()
-
 	if p.we == dialler {
-		conn, err = p.dialLane(ctx, expected)
+		conn, err = p.dialOrTunnel(ctx, expected, stream)
+	} else {
+		conn, err = awaitLane(ctx, expected, stream)
+	}
+	if conn != net.Conn(stream) {
+		_ = stream.Close()
+	}
+	return conn, err
+}
+
+func (p *Peer) dialOrTunnel(ctx context.Context, t *ticket, stream *Stream) (conn net.Conn, err error) {
+	if t.network == "unix" {
+		conn, err = p.dialLane(ctx, t)
 		_ = reply(stream, err)
 		return conn, err
 	}
+	dials := laneDials
+	if p.tunnels.Load() {
+		dials = 1
+	}
+	for range dials {
+		if conn, err = p.dialLane(ctx, t); err == nil || ctx.Err() != nil {
+			_ = reply(stream, err)
+			return conn, err
+		}
+	}
+	// A peer that has died takes no connections either.
+	if _, lost := p.ask(ctx, wire.Call{}); lost != nil {
+		return nil, lost
+	}
+	if !p.tunnels.Swap(true) {
+		p.log(slog.LevelWarn, "further connections do not reach the peer, so transfers share the first and are slower; "+
+			"if a load balancer is in between, give it client affinity", "error", err)
+	}
+	if err := wire.WriteMessage(stream, wire.Answer{Tunnel: true}); err != nil {
+		return nil, err
+	}
+	return stream, nil
+}
+
+func awaitLane(ctx context.Context, t *ticket, stream *Stream) (net.Conn, error) {
 	var dialled wire.Answer
 	if err := duringHandshake(ctx, stream, func() error { return wire.ReadMessage(stream, &dialled) }); err != nil {
 		return nil, err
@@ -100,8 +187,11 @@ func (p *Peer) connectLane(ctx context.Context, t Transport, call wire.LaneCall,
 	if err := decodeError(dialled.Code, dialled.Text); err != nil {
 		return nil, err
 	}
+	if dialled.Tunnel {
+		return stream, nil
+	}
 	select {
-	case conn = <-expected.delivered:
+	case conn := <-t.delivered:
 		return conn, nil
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
@@ -124,7 +214,7 @@ func (p *Peer) dialLane(ctx context.Context, t *ticket) (conn net.Conn, err erro
 }
 
 // redeem gives conn to the lane that expects it, or closes it.
-func (e *Engine) redeem(ctx context.Context, lane wire.ID, conn net.Conn) error {
+func (e *Engine) redeem(ctx context.Context, lane wire.ID, conn net.Conn, proved func()) error {
 	t, ok := e.tickets.take(lane)
 	if !ok || t.network != conn.LocalAddr().Network() {
 		_ = conn.Close()
@@ -134,6 +224,7 @@ func (e *Engine) redeem(ctx context.Context, lane wire.ID, conn net.Conn) error 
 	if err != nil {
 		return err
 	}
+	proved()
 	select {
 	case t.delivered <- conn:
 		return nil

@@ -23,10 +23,12 @@ type Span struct{ Local, Remote, Length int64 }
 
 // A Result describes a transfer that succeeded.
 type Result struct {
-	Bytes     int64
+	Bytes int64
+	// Transport carried the bytes. If the path changed on the way, it is the last
+	// of SharedMemory, RDMA and TCP that carried any.
 	Transport Transport
-	// Encrypted is true only of TLS. RDMA is neither encrypted nor authenticated
-	// on the wire.
+	// Encrypted is true only if TLS carried them all. RDMA is neither
+	// encrypted nor authenticated on the wire.
 	Encrypted bool
 	// Direct means that every byte moved without the peer's CPU.
 	Direct bool
@@ -133,6 +135,7 @@ func (x *transfer) run(ctx context.Context) (Result, error) {
 		return result, nil
 	}
 	peer := x.remote.peer
+	peer.engine.stats.failedTransfers.Add(1)
 	if x.access == Read {
 		return Result{}, fmt.Errorf("read from %s: %w", peer.address, callerError(ctx, err))
 	}
@@ -192,7 +195,7 @@ func (x *transfer) attempt(ctx context.Context) (result Result, again bool, err 
 	defer a.release()
 	total, err := x.measure(a.Size)
 	if err == nil {
-		result, err = x.overBestPath(ctx, a, total)
+		result, err = (&batch{transfer: x, attachment: a}).run(ctx, total)
 	}
 	if errors.Is(err, transport.ErrRevoked) || errors.Is(err, ErrRange) {
 		if updated, refreshErr := x.remote.refresh(ctx, a); updated || refreshErr != nil {
@@ -216,31 +219,4 @@ func (x *transfer) measure(exportSize int64) (total int64, err error) {
 		}
 	}
 	return total, nil
-}
-
-func (x *transfer) overBestPath(ctx context.Context, a *attachment, total int64) (Result, error) {
-	peer := x.remote.peer
-	var failed *PathError
-	for _, t := range x.via.candidates() {
-		features, err := Supports(t, x.local.Location(), Location(a.Location))
-		if err != nil {
-			continue
-		}
-		if failed != nil {
-			peer.paths[failed.Transport].logFallback(failed)
-		}
-		b := &batch{transfer: x, attachment: a, path: peer.paths[t], features: features}
-		if err = b.run(ctx, total); err == nil {
-			return Result{Bytes: total, Transport: t, Encrypted: peer.encrypts(t), Direct: !b.ownerDriven.Load()}, nil
-		}
-		var ok bool
-		if failed, ok = errors.AsType[*PathError](err); !ok {
-			return Result{}, err
-		}
-	}
-	if failed != nil {
-		return Result{}, failed
-	}
-	_, err := Supports(x.via, x.local.Location(), Location(a.Location))
-	return Result{}, err
 }

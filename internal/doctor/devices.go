@@ -13,8 +13,10 @@ import (
 // checkDevices describes the ports, or those of the named devices. Whether RDMA
 // as a whole is absent or broken is for the self-test to say.
 func checkDevices(names []string, report func(Check)) {
-	ports, err := rdma.Devices()
-	if err != nil {
+	fabric, _ := rdma.New(rdma.Config{Tuning: rdma.DefaultTuning}) // the defaults are never refused
+	defer fabric.Close()
+	ports := fabric.Devices()
+	if len(ports) == 0 {
 		return
 	}
 	for _, p := range ports {

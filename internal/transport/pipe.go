@@ -15,7 +15,7 @@ const readAhead = 8 << 10
 
 // A Pipe carries a lane's messages, and for some transports its payloads too.
 // Output waits until Flush, or until a Read has to wait for the other end.
-// Abort, Context and the progress methods may be called from any goroutine.
+// Abort, Cancel, Context and the progress methods may be called from any goroutine.
 type Pipe struct {
 	conn    net.Conn
 	in      *bufio.Reader
@@ -46,6 +46,9 @@ func (p *Pipe) Abort(cause error) {
 	p.cancel(cause)
 	_ = p.conn.Close()
 }
+
+// Cancel is the first half of Abort, which never waits.
+func (p *Pipe) Cancel(cause error) { p.cancel(cause) }
 
 // Context ends when the pipe is aborted, with the first cause given.
 func (p *Pipe) Context() context.Context { return p.ctx }

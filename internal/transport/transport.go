@@ -9,6 +9,7 @@
 package transport
 
 import (
+	"encoding/json"
 	"errors"
 	"io"
 
@@ -36,6 +37,33 @@ type Transport interface {
 	Close() error
 }
 
+// A Fabric is a transport with several rails to a peer, each of which can fail,
+// also without a word. Its lanes have a method Route() Route.
+type Fabric interface {
+	Transport
+	// Check returns an *Unavailable if this host has no usable port.
+	Check() error
+	// Describe returns what a peer needs to plan rails to this host.
+	Describe() json.RawMessage
+	// Plan returns the rails that are worth a probe, or an *Unavailable.
+	Plan(peer json.RawMessage) ([]Rail, error)
+}
+
+// A Rail is one port, and whichever port at the other end it proves to reach.
+type Rail interface {
+	// Anchor returns the route with only that one port in it.
+	Anchor() Route
+	// Open is Transport.Open for the requester, over this rail.
+	Open(pipe *Pipe) (Lane, error)
+}
+
+// A Route names the two ports of a lane.
+type Route struct {
+	Local, Remote string
+	// Standby means that one end prefers other ports.
+	Standby bool
+}
+
 // A Lane moves payloads. One goroutine uses it at a time. Its calls report
 // progress to the pipe, and return promptly when the pipe is aborted. After an
 // error the lane is only closed.
@@ -60,8 +88,8 @@ type DirectLane interface {
 	// requester reach all of view with the given access, until view is closed.
 	// If view cannot be reached directly, Offer tells the requester and succeeds.
 	Offer(view *memory.Region, access Access) error
-	// Import returns a handle that works on every lane to the same peer, or
-	// ErrNotDirect.
+	// Import returns a handle that works on every lane to the same peer and
+	// remote port, or ErrNotDirect.
 	Import() (Handle, error)
 	// Copy reads (access is Read) or writes the handle's memory. local[i] and
 	// remote[i] have the same length, which is not 0, and are in range. When a

@@ -88,6 +88,7 @@ const (
 	attrMinRNRTimer     = 1 << 15
 	attrSQPSN           = 1 << 16
 	attrMaxDestRdAtomic = 1 << 17
+	attrCap             = 1 << 19
 	attrDestQPN         = 1 << 20
 )
 
@@ -135,7 +136,9 @@ type cOpaque struct{ _ uintptr }
 
 type cDeviceAttr struct {
 	_              structs.HostLayout
-	_              [14]uint64
+	_              [13]uint64
+	_              uint32
+	maxQPs         int32 `c:"max_qp"`
 	maxQPRequests  int32 `c:"max_qp_wr"`
 	_              [4]int32
 	maxCQEntries   int32 `c:"max_cqe"`
@@ -155,7 +158,8 @@ type cPortAttr struct {
 	gids       int32  `c:"gid_tbl_len"`
 	_          uint32
 	maxMessage uint32 `c:"max_msg_sz"`
-	_          [10]byte
+	_          [8]byte
+	pkeys      uint16 `c:"pkey_tbl_len"`
 	lid        uint16 `c:"lid"`
 	_          [10]byte
 	linkLayer  uint8 `c:"link_layer"`
@@ -200,7 +204,8 @@ type cQPAttr struct {
 	sqPSN           uint32 `c:"sq_psn"`
 	destQPN         uint32 `c:"dest_qp_num"`
 	access          Access `c:"qp_access_flags"`
-	_               [5]uint32
+	sendRequests    uint32 `c:"cap.max_send_wr"`
+	_               [4]uint32
 	dgid            [16]byte `c:"ah_attr.grh.dgid"`
 	_               uint32
 	sgidIndex       uint8 `c:"ah_attr.grh.sgid_index"`

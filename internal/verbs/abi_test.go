@@ -80,7 +80,7 @@ func TestMirrorsMatchTheHeader(t *testing.T) {
 		"QP_AV": attrAV, "QP_PATH_MTU": attrPathMTU, "QP_TIMEOUT": attrTimeout, "QP_RETRY_CNT": attrRetryCount,
 		"QP_RNR_RETRY": attrRNRRetry, "QP_RQ_PSN": attrRQPSN, "QP_MAX_QP_RD_ATOMIC": attrMaxRdAtomic,
 		"QP_MIN_RNR_TIMER": attrMinRNRTimer, "QP_SQ_PSN": attrSQPSN, "QP_MAX_DEST_RD_ATOMIC": attrMaxDestRdAtomic,
-		"QP_DEST_QPN": attrDestQPN,
+		"QP_DEST_QPN": attrDestQPN, "QP_CAP": attrCap,
 	} {
 		assert("IBV_%s == %d", name, value)
 	}

@@ -21,7 +21,8 @@ var ErrNoRC = errors.New("the device has no InfiniBand or RoCE reliable connecti
 // A Device is an open adapter with one protection domain. It is safe for
 // concurrent use.
 type Device struct {
-	Name string
+	Name   string
+	MaxQPs int
 	// MaxDepth is the most requests that a queue pair can have under way.
 	MaxDepth int
 	// ReadsIssued and ReadsServed bound a queue pair's concurrent RDMA READs, as
@@ -41,6 +42,7 @@ type Port struct {
 	Ethernet   bool
 	NeedsGRH   bool // packets must be addressed by GID even on InfiniBand
 	LID        uint16
+	PKeys      int // the length of the table
 	MTU        int
 	MaxMessage int64
 	GIDs       []GID
@@ -52,6 +54,8 @@ type GID struct {
 	Index uint8
 	Type  GIDType
 }
+
+func (g GID) String() string { return fmt.Sprintf("%d (%v)", g.Index, g.Addr.Unmap()) }
 
 func (s PortState) String() string {
 	switch s {
@@ -125,6 +129,7 @@ func Open(name string) (*Device, error) {
 	if err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
+	d.MaxQPs = int(attr.maxQPs)
 	d.MaxDepth = int(min(attr.maxQPRequests, attr.maxCQEntries))
 	d.ReadsIssued = uint8(min(attr.maxReadsIssued, math.MaxUint8))
 	d.ReadsServed = uint8(min(attr.maxReadsServed, math.MaxUint8))
@@ -158,6 +163,7 @@ func (d *Device) Ports() ([]Port, error) {
 			Ethernet:   attr.linkLayer == linkLayerEthernet,
 			NeedsGRH:   attr.flags&portNeedsGRH != 0,
 			LID:        attr.lid,
+			PKeys:      int(attr.pkeys),
 			MTU:        mtuBytes(attr.activeMTU),
 			MaxMessage: int64(attr.maxMessage),
 		}

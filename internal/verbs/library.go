@@ -28,7 +28,7 @@ var lib struct {
 	allocPD, deallocPD, regMR, deregMR      uintptr
 	createChannel, destroyChannel           uintptr
 	createCQ, destroyCQ, getEvent, ackEvent uintptr
-	createQP, modifyQP, destroyQP           uintptr
+	createQP, modifyQP, queryQP, destroyQP  uintptr
 }
 
 var load = sync.OnceValue(func() error {
@@ -60,6 +60,7 @@ var load = sync.OnceValue(func() error {
 		{"ibv_ack_cq_events", &lib.ackEvent},
 		{"ibv_create_qp", &lib.createQP},
 		{"ibv_modify_qp", &lib.modifyQP},
+		{"ibv_query_qp", &lib.queryQP},
 		{"ibv_destroy_qp", &lib.destroyQP},
 	} {
 		if *symbol.address, err = purego.Dlsym(handle, symbol.name); err != nil {

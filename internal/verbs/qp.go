@@ -141,6 +141,28 @@ func (q *QP) Connect(peer Endpoint, route Route, tuning Tuning) error {
 	return nil
 }
 
+// A State is what a connected queue pair works with, by the device's own word.
+type State struct {
+	Tuning
+	GIDIndex, ReadsIssued uint8
+	MTU, Depth            int
+}
+
+// Query asks the device.
+func (q *QP) Query() (State, error) {
+	const mask = attrAV | attrPKeyIndex | attrTimeout | attrRetryCount | attrMaxRdAtomic | attrPathMTU | attrCap
+	var attr cQPAttr
+	var initial cQPInitAttr
+	err := call("ibv_query_qp", lib.queryQP, addressOf(q.qp), uintptr(unsafe.Pointer(&attr)), mask, uintptr(unsafe.Pointer(&initial)))
+	return State{
+		Tuning: Tuning{
+			ServiceLevel: attr.serviceLevel, TrafficClass: attr.trafficClass, HopLimit: attr.hopLimit,
+			PKeyIndex: attr.pkeyIndex, AckTimeout: attr.timeout, RetryCount: attr.retryCount,
+		},
+		GIDIndex: attr.sgidIndex, ReadsIssued: attr.maxRdAtomic, MTU: mtuBytes(attr.pathMTU), Depth: int(attr.sendRequests),
+	}, err
+}
+
 // Close destroys the queue pair. Once it has succeeded, no request of either
 // end touches this process's memory.
 func (q *QP) Close() error {

@@ -77,11 +77,17 @@ func (q *QP) Post(id uint64) error {
 }
 
 // Wait returns the ids of one or more chains that have completed, in a slice
-// that the next call reuses. It polls for spin, and then sleeps. A failed
+// that the next call reuses. It polls for a while, and then sleeps. A failed
 // request gives an error that wraps its Status.
-func (q *QP) Wait(spin time.Duration) ([]uint64, error) {
-	for start := time.Now(); time.Since(start) < spin; {
-		if ids, err := q.poll(); len(ids) > 0 || err != nil {
+func (q *QP) Wait(polling Polling) ([]uint64, error) {
+	most := len(q.scratch.completions)
+	if polling.Mode == PollEntry {
+		most = 1
+	}
+	for start, empty := time.Now(), 0; polling.Spin > 0 && (empty == 0 || time.Since(start) < polling.Spin); empty++ {
+		ids, err := q.poll(most)
+		pause(polling.pauseAfter(empty, len(ids) > 0))
+		if len(ids) > 0 || err != nil {
 			return ids, err
 		}
 	}
@@ -90,13 +96,13 @@ func (q *QP) Wait(spin time.Duration) ([]uint64, error) {
 			return nil, err
 		}
 		// A completion that came before the request raises no event.
-		if ids, err := q.poll(); len(ids) > 0 || err != nil {
+		if ids, err := q.poll(most); len(ids) > 0 || err != nil {
 			return ids, err
 		}
 		if err := q.poller.Read(q.takeEvent); err != nil {
 			return nil, err
 		}
-		if ids, err := q.poll(); len(ids) > 0 || err != nil {
+		if ids, err := q.poll(most); len(ids) > 0 || err != nil {
 			return ids, err
 		}
 	}
@@ -108,9 +114,9 @@ func (q *QP) SetDeadline(t time.Time) {
 	_ = q.events.SetReadDeadline(t) // fails only after Close
 }
 
-func (q *QP) poll() ([]uint64, error) {
+func (q *QP) poll(most int) ([]uint64, error) {
 	s := q.scratch
-	count := int32(q.invoke(q.device.context.pollCQ, addressOf(q.cq), uintptr(len(s.completions)), addressOf(&s.completions[0])))
+	count := int32(q.invoke(q.device.context.pollCQ, addressOf(q.cq), uintptr(most), addressOf(&s.completions[0])))
 	if count < 0 {
 		return nil, fmt.Errorf("ibv_poll_cq failed with %d", count)
 	}

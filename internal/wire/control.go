@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"encoding/json"
 	"errors"
 	"time"
 )
@@ -42,15 +43,18 @@ type Hello struct {
 	Remote string `json:"remote"`
 	// Socket is the Unix socket on which a listening engine takes lanes.
 	Socket string `json:"socket,omitempty"`
+	// Refusal says why the sender will not take the peer.
+	Refusal string `json:"refusal,omitempty"`
 }
 
 // A Call is the first message on each stream of the control channel. One of its
-// fields is set.
+// fields is set; a Call with none is answered and does nothing.
 type Call struct {
 	Stream  string    `json:"stream,omitempty"`  // hand the stream to the listener of this name
 	Attach  *ID       `json:"attach,omitempty"`  // describe this export
 	Lane    *LaneCall `json:"lane,omitempty"`    // serve a new lane
 	Fence   []ID      `json:"fence,omitempty"`   // answer once these lanes are dead
+	Ports   string    `json:"ports,omitempty"`   // describe the ports of this transport
 	Goodbye bool      `json:"goodbye,omitempty"` // answer once all that was said has been taken in
 }
 
@@ -64,9 +68,13 @@ type LaneCall struct {
 
 // An Answer follows a Call.
 type Answer struct {
-	Code  Code   `json:"code"`
-	Text  string `json:"text,omitempty"`
-	Grant *Grant `json:"grant,omitempty"`
+	Code  Code            `json:"code"`
+	Text  string          `json:"text,omitempty"`
+	Grant *Grant          `json:"grant,omitempty"`
+	Ports json.RawMessage `json:"ports,omitempty"`
+	// Tunnel, from the end that should have dialled a lane, means that it could
+	// not, and that the lane goes on in this stream.
+	Tunnel bool `json:"tunnel,omitempty"`
 }
 
 // A Grant describes an export until its next update.

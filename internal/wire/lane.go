@@ -39,14 +39,24 @@ const RequestSize = 32
 // A Request starts each exchange on a lane.
 type Request struct {
 	Op         Op
+	History    History
 	Count      int
 	Generation uint64
 	Export     ID
 }
 
+// A History tells the owner, for its counters, how a request came about.
+type History uint8
+
+// The facts, which can be joined with |.
+const (
+	Retry    History = 1 << iota // an earlier lane broke under it
+	Fallback                     // a better transport is broken
+)
+
 // Append encodes r.
 func (r Request) Append(b []byte) []byte {
-	b = append(b, byte(r.Op), 0, 0, 0)
+	b = append(b, byte(r.Op), byte(r.History), 0, 0)
 	b = binary.LittleEndian.AppendUint32(b, uint32(r.Count))
 	b = binary.LittleEndian.AppendUint64(b, r.Generation)
 	return append(b, r.Export[:]...)
@@ -122,7 +132,7 @@ func (d *Decoder) Request() (Request, error) {
 	if count > limit {
 		return Request{}, fmt.Errorf("operation %d has a count of %d, over the limit of %d", op, count, limit)
 	}
-	return Request{Op: op, Count: int(count), Generation: binary.LittleEndian.Uint64(b[8:]), Export: ID(b[16:])}, nil
+	return Request{Op: op, History: History(b[1]), Count: int(count), Generation: binary.LittleEndian.Uint64(b[8:]), Export: ID(b[16:])}, nil
 }
 
 // Status decodes a status.

@@ -22,17 +22,11 @@ import (
 
 const (
 	maxProposals = 32
-	maxPorts     = 32
+	probeSize    = 4096 // the largest MTU
 )
 
-type hello struct {
-	Ports  []port `json:"ports,omitempty"`
-	Error  string `json:"error,omitempty"`
-	Absent bool   `json:"absent,omitempty"`
-}
-
 type proposal struct {
-	GiveUp    bool          `json:"give_up,omitempty"`
+	GiveUp    string        `json:"give_up,omitempty"` // the reason
 	Requester choice        `json:"requester"`
 	Owner     choice        `json:"owner"`
 	Patience  time.Duration `json:"patience_ns"`
@@ -56,110 +50,101 @@ type routeFailure struct{ error }
 
 type handshake struct {
 	*Transport
-	pipe      *transport.Pipe
-	local     []localPort
-	near, far []port
-	failures  []error
+	pipe         *transport.Pipe
+	local        []localPort
+	mine, theirs inventory
+	failures     []error
 }
 
-// Open implements transport.Transport. The lane is a transport.DirectLane.
+// Open implements transport.Transport. The lane is a transport.DirectLane. A
+// requester takes any route that works.
 func (t *Transport) Open(pipe *transport.Pipe, role transport.Role) (transport.Lane, error) {
+	if role == transport.Requester {
+		return t.open(pipe, new(rail))
+	}
+	return t.open(pipe, nil)
+}
+
+// open is the owner's end if over is nil.
+func (t *Transport) open(pipe *transport.Pipe, over *rail) (transport.Lane, error) {
 	h := &handshake{Transport: t, pipe: pipe}
-	if err := h.greet(); err != nil {
+	var unavailable *transport.Unavailable
+	h.mine, h.local, unavailable = t.inventory()
+	if err := h.exchange(h.mine, &h.theirs); err != nil {
 		return nil, err
 	}
-	next := h.follow
-	if role == transport.Requester {
-		next = h.lead()
+	if unavailable != nil {
+		return nil, unavailable
 	}
-	for {
-		p, err := next()
-		if err != nil {
-			return nil, err
-		}
-		if p.GiveUp {
-			return nil, h.verdict()
-		}
-		mine, theirs := p.Requester, p.Owner
-		if role == transport.Owner {
-			mine, theirs = theirs, mine
-		}
-		near, nearOK := mine.in(h.near)
-		far, farOK := theirs.in(h.far)
-		if !nearOK || !farOK || len(h.failures) == maxProposals {
-			return nil, errors.New("the peer proposed an RDMA route that was not on offer")
-		}
+	if err := h.theirs.check(); err != nil {
+		return nil, err
+	}
+	if over == nil {
+		return h.follow()
+	}
+	return h.lead(over)
+}
 
-		l, err := h.try(h.local[mine.Port].device, near, far, p.Patience)
-		var failure routeFailure
-		if err != nil && !errors.As(err, &failure) {
+func (h *handshake) lead(over *rail) (transport.Lane, error) {
+	routes, reason := over.routes(h.mine, h.theirs)
+	began, patience := time.Now(), h.settings.firstProbe
+	for _, route := range routes[:min(len(routes), maxProposals)] {
+		if err := send(h.pipe, proposal{Requester: route.near, Owner: route.far, Patience: patience}); err != nil {
 			return nil, err
 		}
-		t.proven.record(routeName(near, far), err == nil)
-		if err == nil {
-			return l, nil
+		l, err := h.attempt(route.near, route.far, patience)
+		if l != nil {
+			over.proven.Store(&route)
 		}
+		if l != nil || err != nil {
+			return l, err
+		}
+		if patience = h.settings.laterProbe; time.Since(began) > h.settings.allProbes {
+			break
+		}
+	}
+	if len(h.failures) == 1 {
+		reason = h.failures[0]
+	} else if len(h.failures) > 1 {
+		reason = fmt.Errorf("none of %d routes works; the likeliest was %w", len(h.failures), h.failures[0])
+	}
+	if err := send(h.pipe, proposal{GiveUp: reason.Error()}); err != nil {
+		return nil, err
+	}
+	return nil, &transport.Unavailable{Reason: reason}
+}
+
+func (h *handshake) follow() (transport.Lane, error) {
+	for range maxProposals + 1 {
+		var p proposal
+		if err := wire.ReadMessage(h.pipe, &p); err != nil {
+			return nil, err
+		}
+		if p.GiveUp != "" {
+			return nil, &transport.Unavailable{Reason: peerError(p.GiveUp)}
+		}
+		if l, err := h.attempt(p.Owner, p.Requester, p.Patience); l != nil || err != nil {
+			return l, err
+		}
+	}
+	return nil, fmt.Errorf("the peer proposed more than %d RDMA routes", maxProposals)
+}
+
+// attempt returns neither a lane nor an error if the route fails and both ends can go on.
+func (h *handshake) attempt(mine, theirs choice, patience time.Duration) (transport.Lane, error) {
+	near, nearOK := mine.in(h.mine.Ports)
+	far, farOK := theirs.in(h.theirs.Ports)
+	if !nearOK || !farOK {
+		return nil, errors.New("the peer proposed an RDMA route that was not on offer")
+	}
+	l, err := h.try(h.local[mine.Port].device, near, far, patience)
+	if failure, ok := errors.AsType[routeFailure](err); ok {
 		h.failures = append(h.failures, fmt.Errorf("%s: %w", routeName(near, far), failure.error))
+		return nil, nil
+	} else if err != nil {
+		return nil, err
 	}
-}
-
-func (h *handshake) greet() error {
-	var mine, theirs hello
-	local, unavailable := h.usablePorts()
-	if unavailable != nil {
-		mine.Error, mine.Absent = unavailable.Error(), unavailable.Absent
-	}
-	h.local = local[:min(len(local), maxPorts)]
-	for _, p := range h.local {
-		mine.Ports = append(mine.Ports, p.port)
-	}
-	if err := h.exchange(mine, &theirs); err != nil {
-		return err
-	}
-	if unavailable != nil {
-		return unavailable
-	}
-	if theirs.Error != "" {
-		return &transport.Unavailable{Reason: peerError(theirs.Error), Absent: theirs.Absent}
-	}
-	if len(theirs.Ports) > maxPorts {
-		return fmt.Errorf("the peer offered %d RDMA ports, over the limit of %d", len(theirs.Ports), maxPorts)
-	}
-	h.near, h.far = mine.Ports, theirs.Ports
-	return nil
-}
-
-// lead returns the requester's source of proposals.
-func (h *handshake) lead() func() (proposal, error) {
-	routes := candidates(h.near, h.far)
-	h.proven.moveToFront(routes)
-	start := time.Now()
-	return func() (proposal, error) {
-		p := proposal{GiveUp: true}
-		if tried := len(h.failures); tried < min(len(routes), maxProposals) && time.Since(start) < h.settings.allProbes {
-			p = proposal{Requester: routes[tried].near, Owner: routes[tried].far, Patience: h.settings.laterProbe}
-			if tried == 0 {
-				p.Patience = h.settings.firstProbe
-			}
-		}
-		return p, send(h.pipe, p)
-	}
-}
-
-func (h *handshake) follow() (p proposal, err error) {
-	err = wire.ReadMessage(h.pipe, &p)
-	return p, err
-}
-
-func (h *handshake) verdict() error {
-	switch len(h.failures) {
-	case 0:
-		return &transport.Unavailable{Absent: true, Reason: errors.New(
-			"the two hosts' RDMA ports have no link layer, InfiniBand subnet or address family in common")}
-	case 1:
-		return &transport.Unavailable{Reason: h.failures[0]}
-	}
-	return &transport.Unavailable{Reason: fmt.Errorf("none of %d routes works; the likeliest was %w", len(h.failures), h.failures[0])}
+	return l, nil
 }
 
 func (h *handshake) try(d *device, near, far terminal, patience time.Duration) (_ *lane, err error) {
@@ -212,20 +197,28 @@ func (h *handshake) exchange(mine, theirs any) error {
 	return wire.ReadMessage(h.pipe, theirs)
 }
 
-// probe reads the peer's nonce. It has a deadline of its own because a device
-// can retry for far longer.
+// probe reads the peer's nonce, and then enough to fill packets, which a switch
+// with a smaller MTU drops. It has a deadline of its own because a device can
+// retry for far longer.
 func (l *lane) probe(nonce []byte, patience time.Duration) error {
 	l.qp.SetDeadline(time.Now().Add(patience))
+	silence := "the probe got no answer; check that the ports are on one fabric, and for RoCE that UDP port 4791 is open"
 	err := l.readNonce()
 	if err == nil {
 		err = l.drain()
+	}
+	if err == nil {
+		silence = "small packets cross but full ones do not; give every switch on the way the MTU of the ports, or lower theirs"
+		if err = l.readWindow(l.window.mr, 0, 0, probeSize); err == nil {
+			err = l.drain()
+		}
 	}
 	l.qp.SetDeadline(time.Time{})
 	switch {
 	case l.pipe.Context().Err() != nil: // clearing the deadline may have undone the abort's
 		return context.Cause(l.pipe.Context())
 	case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, verbs.RetryExceeded):
-		return errors.New("the probe got no answer; check that the ports are on one fabric, and for RoCE that UDP port 4791 is open")
+		return errors.New(silence)
 	case err == nil && !bytes.Equal(l.window.landing(), nonce):
 		return errors.New("the probe read the wrong bytes")
 	}

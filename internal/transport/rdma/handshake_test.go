@@ -45,13 +45,10 @@ func TestAHostWithoutRDMA(t *testing.T) {
 	if devices, _ := os.ReadDir("/sys/class/infiniband"); len(devices) > 0 {
 		t.Skip("this host has RDMA devices")
 	}
-	tr := New(Config{})
+	tr := tuned(t, DefaultTuning)
 	wantUnavailable(t, tr.Check(), true)
 	refused(t, tr, tr, true)
-	must(t, tr.Close())
-	_, err := Devices()
-	wantUnavailable(t, err, true)
-	wantUnavailable(t, New(Config{Devices: []string{"mlx5_0"}}).Check(), false)
+	wantUnavailable(t, tuned(t, DefaultTuning, "mlx5_0").Check(), false)
 }
 
 func TestAnUnknownDevice(t *testing.T) {
@@ -75,9 +72,8 @@ func TestAPortThatIsDown(t *testing.T) {
 		wantText(t, err, "rxe3: port 1 is down")
 	}
 
-	devices, err := Devices()
-	must(t, err)
-	if want := (Device{"rxe0", 1, "active", "Ethernet", "10.77.0.1", 4096, nil}); devices[0] != want {
+	devices := on(t).Devices()
+	if want := (Device{"rxe0", 1, "active", "Ethernet", "10.77.0.1", 4096, false, nil}); devices[0] != want {
 		t.Errorf("got %+v, want %+v", devices[0], want)
 	}
 	wantText(t, devices[3].Err, "down")
@@ -101,22 +97,48 @@ func blackHole(t *testing.T, link string) {
 	t.Cleanup(func() { run(t, "tc", "qdisc", "del", "dev", link, "root") })
 }
 
-func TestADeadRailIsPassedOverAndRemembered(t *testing.T) {
+func TestADeadRouteIsPassedOver(t *testing.T) {
 	requester, owner := on(t, "rxe0", "rxe2"), on(t, "rxe1", "rxe3")
 	impatient(requester)
-	t.Run("dead", func(t *testing.T) {
-		open(t, on(t, "rxe0"), on(t, "rxe1")) // with its neighbour known, only a probe finds the rail dead
-		blackHole(t, "veth1")
-		if l := open(t, requester, owner); l.requester.device.Name != "rxe2" || l.owner.device.Name != "rxe3" {
-			t.Errorf("took %s to %s", l.requester.device.Name, l.owner.device.Name)
-		}
-		for _, err := range refused(t, requester, on(t, "rxe1"), false) {
-			wantText(t, err, "rxe0:1 (10.77.0.1)", "rxe1:1 (10.77.0.2)", "no answer")
-		}
-	})
-	if l := open(t, requester, owner); l.requester.device.Name != "rxe2" {
-		t.Errorf("left a route that works for %s", l.requester.device.Name)
+	open(t, on(t, "rxe0"), on(t, "rxe1")) // with its neighbour known, only a probe finds the rail dead
+	blackHole(t, "veth1")
+	if l := open(t, requester, owner); l.requester.device.Name != "rxe2" || l.owner.device.Name != "rxe3" {
+		t.Errorf("took %s to %s", l.requester.device.Name, l.owner.device.Name)
 	}
+	for _, err := range refused(t, requester, on(t, "rxe1"), false) {
+		wantText(t, err, "rxe0:1 (10.77.0.1)", "rxe1:1 (10.77.0.2)", "no answer")
+	}
+}
+
+func TestASwitchThatDropsFullPackets(t *testing.T) {
+	requester, owner := on(t, "rxe0"), on(t, "rxe1")
+	impatient(requester)
+	// A bucket never passes a packet larger than itself.
+	run(t, "tc", "qdisc", "add", "dev", "veth1", "root", "tbf", "rate", "1gbit", "burst", "1600", "limit", "100k")
+	t.Cleanup(func() { run(t, "tc", "qdisc", "del", "dev", "veth1", "root") })
+	for _, err := range refused(t, requester, owner, false) {
+		wantText(t, err, "small packets cross", "MTU")
+	}
+}
+
+func TestABondedPort(t *testing.T) {
+	needLab(t)
+	for _, line := range []string{
+		"ip link add slave0 type veth peer name other0", "ip link add bond7 type bond mode active-backup", "ip link set slave0 master bond7",
+		"ip address add 10.77.9.1/24 dev bond7", "ip address add 10.77.9.2/24 dev other0", "ip link set bond7 up", "ip link set other0 up",
+		"rdma link add rxe_bond type rxe netdev bond7", "rdma link add rxe_other type rxe netdev other0",
+	} {
+		run(t, strings.Fields(line)...)
+	}
+	t.Cleanup(func() {
+		run(t, "sh", "-c", "rdma link del rxe_bond && rdma link del rxe_other && ip link del bond7 && ip link del slave0")
+	})
+	requester, owner := on(t, "rxe_bond"), on(t, "rxe_other")
+	eventually(t, func() bool { return requester.Check() == nil && owner.Check() == nil })
+	l := open(t, requester, owner)
+	source, local := noise(t, 20000), zeros(t, 20000)
+	must(t, l.copyAll(transport.Read, local, l.offer(t, source, transport.Read)))
+	same(t, local.Bytes(), source.Bytes())
 }
 
 func TestPortsOfDifferentMTUs(t *testing.T) {
@@ -135,10 +157,7 @@ func TestAPortWithOnlyALinkLocalAddress(t *testing.T) {
 	requester, owner := on(t, "rxe2"), on(t, "rxe3")
 	run(t, "ip", "address", "del", "10.77.1.2/24", "dev", "veth3")
 	t.Cleanup(func() { run(t, "ip", "address", "add", "10.77.1.2/24", "dev", "veth3") })
-	eventually(t, func() bool {
-		devices, err := Devices()
-		return err == nil && strings.HasPrefix(devices[3].GID, "fe80:")
-	})
+	eventually(t, func() bool { return strings.HasPrefix(owner.Devices()[0].GID, "fe80:") })
 	l := open(t, requester, owner)
 	source, local := noise(t, 20000), zeros(t, 20000)
 	must(t, l.copyAll(transport.Read, local, l.offer(t, source, transport.Read)))

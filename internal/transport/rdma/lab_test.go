@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"sync"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -50,7 +51,12 @@ func run(t testing.TB, command ...string) string {
 // devices, is checked.
 func on(t testing.TB, devices ...string) *Transport {
 	needLab(t)
-	tr := New(Config{Devices: devices})
+	return tuned(t, DefaultTuning, devices...)
+}
+
+func tuned(t testing.TB, tuning Tuning, devices ...string) *Transport {
+	tr, err := New(Config{Devices: devices, Tuning: tuning, Timeout: time.Minute})
+	must(t, err)
 	t.Cleanup(func() { must(t, tr.Close()) })
 	return tr
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"time"
 
 	"github.com/headrace/headrace/internal/memory"
@@ -17,7 +18,7 @@ type lane struct {
 	ring       transport.Ring
 	device     *device
 	window     *window
-	peerDevice string
+	route      transport.Route
 	peerWindow verbs.Key
 	stopWaking func() bool
 }
@@ -25,7 +26,7 @@ type lane struct {
 var _ transport.DirectLane = (*lane)(nil)
 
 func newLane(d *device, pipe *transport.Pipe, settings *settings) (*lane, error) {
-	depth := min(settings.depth, d.MaxDepth)
+	depth := min(settings.CQDepth, d.MaxDepth)
 	qp, err := d.NewQP(depth)
 	if err != nil {
 		return nil, err
@@ -45,16 +46,27 @@ func (l *lane) endpoint() endpoint {
 }
 
 func (l *lane) connect(near, far terminal, peer endpoint) error {
-	l.requestBytes = min(l.settings.requestBytes, near.MaxMessage, far.MaxMessage)
+	l.requestBytes = min(requestBytes, near.MaxMessage, far.MaxMessage)
 	if l.requestBytes <= 0 {
 		return errors.New("a port allows no message of any size")
 	}
-	l.peerDevice, l.peerWindow, l.ring.PeerWindowSize = far.Device, peer.Window, peer.WindowSize
-	if err := l.qp.Connect(peer.QP, route(near, far), l.settings.Tuning); err != nil {
+	l.route, l.peerWindow, l.ring.PeerWindowSize = portsOf(near, far), peer.Window, peer.WindowSize
+	if err := l.qp.Connect(peer.QP, route(near, far), l.settings.connection()); err != nil {
 		return fmt.Errorf("%w; check that each port has a route to the other", err)
 	}
 	return nil
 }
+
+// LogValue gives the queue pair's settings as the device reports them.
+func (l *lane) LogValue() slog.Value {
+	state, err := l.qp.Query()
+	if err != nil {
+		return slog.AnyValue(err)
+	}
+	return slog.StringValue(fmt.Sprintf("%+v", state))
+}
+
+func (l *lane) Route() transport.Route { return l.route }
 
 // Close destroys the queue pair first: that is what stops requests in flight.
 func (l *lane) Close() error {
@@ -120,12 +132,8 @@ type offer struct {
 	Refusal string    `json:"refusal,omitempty"`
 }
 
-// A handle holds nothing that needs freeing. Its key is good only on one of the
-// owner's devices.
-type handle struct {
-	key    verbs.Key
-	device string
-}
+// A handle holds nothing that needs freeing.
+type handle struct{ key verbs.Key }
 
 func (*handle) Close() error { return nil }
 
@@ -145,7 +153,7 @@ func (l *lane) Import() (transport.Handle, error) {
 	if o.Refusal != "" {
 		return nil, fmt.Errorf("%w: %w", transport.ErrNotDirect, peerError(o.Refusal))
 	}
-	return &handle{o.Key, l.peerDevice}, nil
+	return &handle{o.Key}, nil
 }
 
 func (l *lane) Copy(access transport.Access, region *memory.Region, local []memory.Range, imported transport.Handle, remote []memory.Range) error {
@@ -153,9 +161,6 @@ func (l *lane) Copy(access transport.Access, region *memory.Region, local []memo
 		return nil
 	}
 	h := imported.(*handle)
-	if h.device != l.peerDevice {
-		return transport.ErrNotDirect
-	}
 	mr, err := l.device.local(region)
 	if err != nil || access == transport.Read && mr.Access()&verbs.LocalWrite == 0 {
 		return transport.ErrNotDirect

@@ -48,7 +48,7 @@ func TestCopyCrossesTheDevices(t *testing.T) {
 
 func TestMoreSpansThanTheQueueHolds(t *testing.T) {
 	l := open(t, on(t, "rxe0"), on(t, "rxe1"))
-	count := 3*defaults.depth + 1
+	count := 3*DefaultTuning.CQDepth + 1
 	source, got := noise(t, count), zeros(t, count)
 	var local, remote []memory.Range
 	for i := range int64(count) {
@@ -108,13 +108,6 @@ func TestAStaleKeyFailsOnlyItsLane(t *testing.T) {
 
 	must(t, third.copyAll(transport.Write, local, fresh))
 	same(t, region.Bytes(), local.Bytes())
-}
-
-func TestAHandleOfAnotherDeviceIsNotUsed(t *testing.T) {
-	requester, owner := on(t, "rxe0"), on(t, "rxe1", "rxe3")
-	h := open(t, requester, owner).offer(t, noise(t, 100), transport.Read)
-	other := on(t, "rxe2")
-	wantError(t, open(t, other, owner).copyAll(transport.Read, zeros(t, 100), h), transport.ErrNotDirect)
 }
 
 func TestNothingLandsAfterAStop(t *testing.T) {

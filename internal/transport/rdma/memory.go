@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"io"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/headrace/headrace/internal/memory"
@@ -17,6 +18,9 @@ const (
 	// A window takes at most one part in windowShare of the lockable memory that
 	// is left, so that later lanes get smaller windows and not errors.
 	windowShare = 16
+	// windowBudget stands in for that limit where it is higher, so that a crowd of
+	// peers cannot pin memory without bound.
+	windowBudget = 256 << 20
 	// Regions can always be staged but lanes need their windows, so regions
 	// leave them half of the memlock limit, up to maxHeadroom.
 	maxHeadroom = 64 << 20
@@ -96,9 +100,12 @@ type window struct {
 	size   int64 // of the slots
 }
 
+// windowBytes is what all the windows of the process hold.
+var windowBytes atomic.Int64
+
 func newWindow(d *device) (*window, error) {
 	size := int64(maxWindow)
-	for share := verbs.Lockable() / windowShare; size > max(share, minWindow); {
+	for share := min(verbs.Lockable(), windowBudget-windowBytes.Load()) / windowShare; size > max(share, minWindow); {
 		size /= 2
 	}
 	for ; ; size /= 2 {
@@ -109,6 +116,7 @@ func newWindow(d *device) (*window, error) {
 		mr, err := d.Register(region.Bytes(), verbs.LocalWrite|verbs.RemoteRead, 0)
 		if err == nil {
 			w := &window{region, mr, size}
+			windowBytes.Add(region.Size())
 			_, _ = rand.Read(w.nonce()) // never fails
 			return w, nil
 		}
@@ -123,4 +131,7 @@ func (w *window) slots() []byte   { return w.region.Bytes()[:w.size] }
 func (w *window) nonce() []byte   { return w.region.Bytes()[w.size:][:nonceSize] }
 func (w *window) landing() []byte { return w.region.Bytes()[w.size+nonceSize:] }
 
-func (w *window) Close() error { return errors.Join(w.mr.Close(), w.region.Close()) }
+func (w *window) Close() error {
+	windowBytes.Add(-w.region.Size())
+	return errors.Join(w.mr.Close(), w.region.Close())
+}

@@ -24,6 +24,7 @@ type Device struct {
 	LinkLayer string // "InfiniBand" or "Ethernet"
 	GID       string // the address that lanes prefer
 	MTU       int
+	Standby   bool  // other devices are nearer to Tuning.Near
 	Err       error // why the port cannot be used, or nil
 }
 
@@ -38,7 +39,10 @@ type port struct {
 	ReadsIssued uint8     `json:"reads_issued"`
 	ReadsServed uint8     `json:"reads_served"`
 	Addresses   []address `json:"addresses"` // best first
+	Standby     bool      `json:"standby,omitempty"`
 }
+
+func (p port) name() string { return fmt.Sprintf("%s:%d", printable(p.Device), p.Number) }
 
 type localPort struct {
 	port
@@ -62,6 +66,7 @@ const (
 	ipv4
 	ipv6
 	linkLocal
+	linkLocalIPv4
 	roceV1
 )
 
@@ -71,6 +76,8 @@ func familyOf(gid verbs.GID) family {
 		return infiniBand
 	case gid.Type == verbs.RoCEv1:
 		return roceV1
+	case gid.Addr.Is4In6() && gid.Addr.IsLinkLocalUnicast():
+		return linkLocalIPv4
 	case gid.Addr.Is4In6():
 		return ipv4
 	case gid.Addr.IsLinkLocalUnicast():
@@ -79,8 +86,8 @@ func familyOf(gid verbs.GID) family {
 	return ipv6
 }
 
-func describePort(d *device, p verbs.Port, assigned []net.Addr) localPort {
-	gids := slices.Clone(p.GIDs)
+func describePort(d *device, p verbs.Port, assigned []net.Addr, tuning Tuning) localPort {
+	gids := slices.DeleteFunc(slices.Clone(p.GIDs), func(g verbs.GID) bool { return tuning.GIDIndex >= 0 && int(g.Index) != tuning.GIDIndex })
 	slices.SortStableFunc(gids, func(a, b verbs.GID) int { return cmp.Compare(familyOf(a), familyOf(b)) })
 	var addresses []address
 	for _, gid := range gids[:min(len(gids), maxAddresses)] {
@@ -90,7 +97,7 @@ func describePort(d *device, p verbs.Port, assigned []net.Addr) localPort {
 			a.Bits = 64
 		case ipv4, ipv6:
 			a.Bits = subnetBits(assigned, a.GID)
-		case linkLocal, roceV1: // such addresses look alike on separate networks
+		case linkLocal, linkLocalIPv4, roceV1: // such addresses look alike on separate networks
 		}
 		addresses = append(addresses, a)
 	}
@@ -107,14 +114,18 @@ func describePort(d *device, p verbs.Port, assigned []net.Addr) localPort {
 		description.Err = fmt.Errorf("port %d is %s; start a subnet manager, such as opensm", p.Number, p.State)
 	case p.State != verbs.PortActive:
 		description.Err = fmt.Errorf("port %d is %s; check its cable, and that its network interface is up", p.Number, p.State)
+	case len(addresses) == 0 && len(p.GIDs) > 0:
+		description.Err = fmt.Errorf("%w port %d, which has no GID with index %d, only %v", errTuning, p.Number, tuning.GIDIndex, p.GIDs)
 	case len(addresses) == 0:
 		description.Err = fmt.Errorf("port %d has no GID; give its network interface an IP address", p.Number)
 	case d.ReadsIssued == 0 || d.ReadsServed == 0:
 		description.Err = errors.New("the device cannot do RDMA READs")
+	default:
+		description.Err = tuning.fits(d.Device, p)
 	}
 	return localPort{device: d, description: description, port: port{
 		Device: d.Name, Number: p.Number, LID: p.LID, NeedsGRH: p.NeedsGRH, MTU: p.MTU, MaxMessage: p.MaxMessage,
-		ReadsIssued: d.ReadsIssued, ReadsServed: d.ReadsServed, Addresses: addresses,
+		ReadsIssued: cmp.Or(uint8(tuning.OutstandingReads), d.ReadsIssued), ReadsServed: d.ReadsServed, Addresses: addresses,
 	}}
 }
 

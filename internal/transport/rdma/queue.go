@@ -2,9 +2,17 @@ package rdma
 
 import (
 	"context"
+	"time"
 
 	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/verbs"
+)
+
+const (
+	requestBytes  = 1 << 20  // longer spans are split
+	chainBytes    = 4 << 20  // progress is seen at least this often
+	inFlightBytes = 16 << 20 // covers a sleeping thread's wake-up at 400 Gb/s
+	spin          = 100 * time.Microsecond
 )
 
 // A queue keeps a queue pair busy. It gathers requests into chains, of which only
@@ -30,7 +38,7 @@ func loadOf(id uint64) load { return load{int64(id >> 32), int64(uint32(id))} }
 // has succeeded or the queue pair is closed.
 func (q *queue) add(r verbs.Request) error {
 	for left := r.Length; left > 0; left -= r.Length {
-		if q.chain.requests == min(verbs.MaxChain, q.depth) || q.chain.bytes >= q.settings.chainBytes {
+		if q.chain.requests == min(verbs.MaxChain, q.depth) || q.chain.bytes >= chainBytes {
 			if err := q.post(); err != nil {
 				return err
 			}
@@ -55,7 +63,7 @@ func (q *queue) drain() error {
 }
 
 func (q *queue) post() error {
-	for q.inFlight.requests+q.chain.requests > q.depth || q.inFlight.bytes >= q.settings.inFlightBytes {
+	for q.inFlight.requests+q.chain.requests > q.depth || q.inFlight.bytes >= inFlightBytes {
 		if err := q.reap(); err != nil {
 			return err
 		}
@@ -71,11 +79,11 @@ func (q *queue) post() error {
 }
 
 func (q *queue) reap() error {
-	spin := q.settings.spin
-	if q.inFlight.bytes >= 2*q.settings.chainBytes {
-		spin = 0 // the next chain keeps the device busy while this thread wakes
+	polling := verbs.Polling{Spin: spin, Delay: q.settings.PollDelay, Mode: q.settings.PollMode}
+	if q.inFlight.bytes >= 2*chainBytes {
+		polling.Spin = 0 // the next chain keeps the device busy while this thread wakes
 	}
-	ids, err := q.qp.Wait(spin)
+	ids, err := q.qp.Wait(polling)
 	if err != nil && q.pipe.Context().Err() != nil {
 		return context.Cause(q.pipe.Context())
 	}

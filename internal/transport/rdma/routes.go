@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"sync"
 
+	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/verbs"
 )
 
@@ -29,29 +29,37 @@ func (c choice) in(ports []port) (terminal, bool) {
 }
 
 func (t terminal) String() string {
-	return fmt.Sprintf("%s:%d (%s)", printable(t.Device), t.Number, printable(t.GID.String()))
+	return fmt.Sprintf("%s (%s)", t.name(), printable(t.GID.String()))
+}
+
+func portsOf(near, far terminal) transport.Route {
+	return transport.Route{Local: near.name(), Remote: far.name(), Standby: near.Standby || far.Standby}
 }
 
 // A candidate is a pair of addresses that may reach each other.
 type candidate struct {
 	near, far choice
+	ports     transport.Route
 	name      string
 	routed    bool // not known to be on one subnet
 	family    family
+	skew      int // how far apart the ports are in their lists
 }
 
 // candidates lists the routes worth a probe, likeliest first: within a subnet,
-// then by family, then between ports in the same place in each list, which is
-// how the rails of a cluster are cabled.
+// then by family, then between ports that are not on standby, then between
+// ports in the same place in each list, which is how rails are cabled.
 func candidates(near, far []port) []candidate {
 	var found []candidate
+	shorter := min(len(near), len(far))
 	for from, a := range terminals(near) {
 		for to, b := range terminals(far) {
 			subnet, err := a.GID.Prefix(a.Bits)
 			routed := a.Bits == 0 || err != nil || !subnet.Contains(b.GID)
 			// A LID means nothing in another InfiniBand subnet.
 			if a.Family == b.Family && (a.Family != infiniBand || !routed) {
-				found = append(found, candidate{from, to, routeName(a, b), routed, a.Family})
+				skew := ((to.Port-from.Port)%shorter + shorter) % shorter
+				found = append(found, candidate{from, to, portsOf(a, b), routeName(a, b), routed, a.Family, skew})
 			}
 		}
 	}
@@ -59,7 +67,8 @@ func candidates(near, far []port) []candidate {
 		return cmp.Or(
 			falseFirst(a.routed, b.routed),
 			cmp.Compare(a.family, b.family),
-			falseFirst(a.near.Port != a.far.Port, b.near.Port != b.far.Port))
+			falseFirst(a.ports.Standby, b.ports.Standby),
+			cmp.Compare(a.skew, b.skew))
 	})
 	return found
 }
@@ -100,34 +109,4 @@ func route(near, far terminal) verbs.Route {
 		ReadsIssued: min(near.ReadsIssued, far.ReadsServed),
 		ReadsServed: min(near.ReadsServed, far.ReadsIssued),
 	}
-}
-
-// maxProven is well above the number of hosts in a cluster.
-const maxProven = 1 << 16
-
-// provenRoutes holds the names of the routes whose last probe crossed. Trying
-// those first saves time, and keeps a peer's lanes on one device, to which its
-// handles belong.
-type provenRoutes struct {
-	sync.Mutex
-	names map[string]bool
-}
-
-func (p *provenRoutes) record(name string, works bool) {
-	p.Lock()
-	defer p.Unlock()
-	if !works {
-		delete(p.names, name)
-		return
-	}
-	if p.names == nil || len(p.names) >= maxProven {
-		p.names = make(map[string]bool)
-	}
-	p.names[name] = true
-}
-
-func (p *provenRoutes) moveToFront(routes []candidate) {
-	p.Lock()
-	defer p.Unlock()
-	slices.SortStableFunc(routes, func(a, b candidate) int { return falseFirst(!p.names[a.name], !p.names[b.name]) })
 }

@@ -26,7 +26,7 @@ func described(p verbs.Port, gids ...gid) localPort {
 		p.GIDs = append(p.GIDs, verbs.GID{Addr: netip.AddrFrom16(addr.As16()), Index: uint8(i), Type: g.kind})
 		assigned = append(assigned, &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(min(addr.BitLen()-8, 64), addr.BitLen())})
 	}
-	return describePort(&device{Device: &verbs.Device{Name: "nic", ReadsIssued: 16, ReadsServed: 16}}, p, assigned)
+	return describePort(&device{Device: &verbs.Device{Name: "nic", ReadsIssued: 16, ReadsServed: 16}}, p, assigned, DefaultTuning)
 }
 
 func active(gids ...gid) port { return described(verbs.Port{State: verbs.PortActive}, gids...).port }

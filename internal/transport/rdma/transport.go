@@ -8,51 +8,37 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"os"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
+	"github.com/headrace/headrace/internal/topology"
 	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/verbs"
 )
 
-// Config chooses the hardware.
+// Config chooses the hardware and how it is driven.
 type Config struct {
 	// Devices names the devices to use. Empty means all that are usable.
 	Devices []string
+	Tuning  Tuning
+	// Timeout is the engine's. The probes of a rail end well within it.
+	Timeout time.Duration
 }
 
-// settings are the tunables of a lane.
 type settings struct {
-	verbs.Tuning
-	depth         int           // requests under way
-	requestBytes  int64         // longer spans are split
-	chainBytes    int64         // progress is seen at least this often
-	inFlightBytes int64         // covers a sleeping thread's wake-up at 400 Gb/s
-	spin          time.Duration // how long to poll before sleeping
-
+	Tuning
 	// The likeliest route gets longer to answer its probe than the others.
 	firstProbe, laterProbe, allProbes time.Duration
 }
 
-var defaults = settings{
-	Tuning:        verbs.Tuning{TrafficClass: 96, HopLimit: 64, AckTimeout: 16, RetryCount: 7},
-	depth:         256,
-	requestBytes:  1 << 20,
-	chainBytes:    4 << 20,
-	inFlightBytes: 16 << 20,
-	spin:          100 * time.Microsecond,
-	firstProbe:    3 * time.Second,
-	laterProbe:    time.Second,
-	allProbes:     8 * time.Second,
-}
-
-// A Transport makes RDMA lanes.
+// A Transport makes RDMA lanes. It is a transport.Fabric.
 type Transport struct {
 	names    []string
 	settings settings
-	proven   provenRoutes
+	near     topology.Place
+	host     host
 
 	devices struct {
 		sync.Mutex
@@ -60,17 +46,40 @@ type Transport struct {
 	}
 }
 
-// New returns a transport that loads libibverbs when it is first needed.
-func New(config Config) *Transport {
-	t := &Transport{names: slices.Clone(config.Devices), settings: defaults}
-	t.devices.byName = make(map[string]*device)
-	return t
+var _ transport.Fabric = (*Transport)(nil)
+
+// A host is where a survey gets its facts.
+type host struct {
+	topology.Host
+	// list returns the devices that libibverbs can open.
+	list      func() ([]string, error)
+	query     func(name string) (*device, []verbs.Port, error)
+	addresses func() ([]net.Addr, error)
 }
 
-// Check returns a *transport.Unavailable if this host has no usable port.
-func (t *Transport) Check() error {
-	if _, unavailable := t.usablePorts(); unavailable != nil {
-		return unavailable
+// New returns a transport that loads libibverbs when it is first needed. It fails
+// only if the tuning is wrong, or is all that keeps the host from having a port.
+func New(config Config) (*Transport, error) {
+	t := new(Transport)
+	return t, t.init(config, host{topology.Host{FS: os.DirFS("/sys")}, verbs.Names, t.query, net.InterfaceAddrs})
+}
+
+func (t *Transport) init(config Config, h host) (err error) {
+	t.names, t.host, t.devices.byName = slices.Clone(config.Devices), h, map[string]*device{}
+	t.settings = settings{
+		Tuning:     config.Tuning,
+		firstProbe: min(3*time.Second, config.Timeout/3), laterProbe: min(time.Second, config.Timeout/8), allProbes: min(8*time.Second, config.Timeout/2),
+	}
+	if err := config.Tuning.Check(); err != nil || config.Tuning == DefaultTuning {
+		return err
+	}
+	if config.Tuning.Near != "" {
+		if t.near, err = h.Find(config.Tuning.Near); err != nil {
+			return fmt.Errorf("RDMA tuning: %w", err)
+		}
+	}
+	if err := t.Check(); errors.Is(err, errTuning) {
+		return errors.Join(err, t.Close())
 	}
 	return nil
 }
@@ -87,87 +96,19 @@ func (t *Transport) Close() error {
 	return err
 }
 
-// Devices describes every port of this host. If there is none, the error is a
-// *transport.Unavailable.
-func Devices() ([]Device, error) {
-	t := New(Config{})
-	ports, unavailable := t.survey()
-	if unavailable != nil {
-		return nil, unavailable
-	}
-	described := make([]Device, len(ports))
-	for i, p := range ports {
-		described[i] = p.description
-	}
-	return described, t.Close()
-}
-
-func (t *Transport) usablePorts() ([]localPort, *transport.Unavailable) {
-	ports, unavailable := t.survey()
-	if unavailable != nil {
-		return nil, unavailable
-	}
-	var usable []localPort
-	var reasons []string
-	absent := len(t.names) == 0
-	for _, p := range ports {
-		if err := p.description.Err; err != nil {
-			reasons = append(reasons, fmt.Sprintf("%s: %v", p.description.Name, err))
-			absent = absent && errors.Is(err, verbs.ErrNoRC)
-		} else {
-			usable = append(usable, p)
-		}
-	}
-	if len(usable) == 0 {
-		return nil, &transport.Unavailable{Reason: fmt.Errorf("no usable RDMA port: %s", strings.Join(reasons, "; ")), Absent: absent}
-	}
-	return usable, nil
-}
-
-// survey looks at the ports afresh, since links come and go.
-func (t *Transport) survey() ([]localPort, *transport.Unavailable) {
-	names, err := verbs.Names()
-	if err != nil {
-		absent := errors.Is(err, verbs.ErrNoLibrary) || errors.Is(err, verbs.ErrNoDevice)
-		return nil, &transport.Unavailable{Reason: err, Absent: absent && len(t.names) == 0}
-	}
-	slices.Sort(names)
-	for _, name := range t.names {
-		if !slices.Contains(names, name) {
-			return nil, &transport.Unavailable{Reason: fmt.Errorf("no RDMA device is named %q; choose from %s", name, strings.Join(names, ", "))}
-		}
-	}
-	if len(t.names) > 0 {
-		names = t.names
-	}
-	assigned, _ := net.InterfaceAddrs() // they only order the probes
-	var ports []localPort
-	for _, name := range names {
-		found, err := t.portsOf(name, assigned)
-		if err != nil {
-			found = []localPort{{description: Device{Name: name, Err: err}}}
-		}
-		ports = append(ports, found...)
-	}
-	return ports, nil
-}
-
-func (t *Transport) portsOf(name string, assigned []net.Addr) ([]localPort, error) {
+// query opens a device on first use, and looks at its ports afresh.
+func (t *Transport) query(name string) (*device, []verbs.Port, error) {
 	t.devices.Lock()
 	defer t.devices.Unlock()
 	d := t.devices.byName[name]
 	if d == nil {
 		opened, err := verbs.Open(name)
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 		d = &device{Device: opened}
 		t.devices.byName[name] = d
 	}
-	found, err := d.Ports()
-	ports := make([]localPort, len(found))
-	for i, p := range found {
-		ports[i] = describePort(d, p, assigned)
-	}
-	return ports, err
+	ports, err := d.Ports()
+	return d, ports, err
 }

@@ -52,10 +52,7 @@ type plainLane struct {
 }
 
 func newPlainLane(pipe *transport.Pipe, role transport.Role, trusted bool) (*plainLane, error) {
-	conn, ok := pipe.Conn().(*net.TCPConn)
-	if !ok {
-		return nil, errors.New("a TCP lane needs a TCP connection")
-	}
+	conn := pipe.Conn().(*net.TCPConn)
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return nil, err

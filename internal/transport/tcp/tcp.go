@@ -17,12 +17,14 @@ type Transport struct {
 
 // Open implements transport.Transport.
 func (t Transport) Open(pipe *transport.Pipe, role transport.Role) (transport.Lane, error) {
-	if secure, ok := pipe.Conn().(*TLSConn); ok {
-		tune(secure.under.Conn)
-		return &tlsLane{pipe: pipe}, nil
+	switch conn := pipe.Conn().(type) {
+	case *net.TCPConn:
+		tune(conn)
+		return newPlainLane(pipe, role, t.Trusted)
+	case *TLSConn:
+		tune(conn.under.Conn)
 	}
-	tune(pipe.Conn())
-	return newPlainLane(pipe, role, t.Trusted)
+	return &tlsLane{pipe: pipe}, nil
 }
 
 func staysOnHost(conn *net.TCPConn) bool {

@@ -88,6 +88,7 @@ func (c *batchConn) flush() error {
 // tlsStep is as many records as fit in a staging buffer once they are sealed.
 const tlsStep = memory.StagingSize - recordSize
 
+// A tlsLane has a TLS connection of its own, or a stream within one.
 type tlsLane struct{ pipe *transport.Pipe }
 
 func (l *tlsLane) Send(src *memory.Cursor) (lent bool, err error) {
