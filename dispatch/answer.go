@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"sync"
 	"time"
@@ -15,10 +16,17 @@ const (
 	// signsPerTimeout is how often a busy server speaks within a puller's timeout.
 	signsPerTimeout = 4
 	minSignInterval = 10 * time.Millisecond
+	// maxPulls is how many a server answers at once.
+	maxPulls = 2048
 )
 
 // answer serves one pull. Its files stay exported until the puller closes the stream.
 func (s *Server) answer(ctx context.Context, stream *headrace.Stream) {
+	active, outcome := s.pulls.active.Add(1), &s.pulls.failed
+	defer func() {
+		outcome.Add(1)
+		s.pulls.active.Add(-1)
+	}()
 	var helpers sync.WaitGroup
 	defer helpers.Wait()
 	ctx, cancel := context.WithCancel(ctx)
@@ -38,13 +46,18 @@ func (s *Server) answer(ctx context.Context, stream *headrace.Stream) {
 	}
 	_ = stream.SetReadDeadline(time.Now().Add(headrace.DefaultTimeout))
 	request, err := manifest.ReadRequest(stream)
+	if err == nil && active > maxPulls {
+		err = fmt.Errorf("the server is at its limit of %d pulls at once", maxPulls)
+	}
 	if err != nil {
 		finish(err)
 		return
 	}
 	_ = stream.SetReadDeadline(time.Time{})
 	helpers.Go(func() {
-		_, _ = io.Copy(io.Discard, stream)
+		if _, err := io.ReadFull(stream, make([]byte, len(manifest.Receipt))); err == nil {
+			outcome = &s.pulls.finished
+		}
 		cancel()
 	})
 	helpers.Go(func() { s.showLife(working, out, request.Timeout) })
@@ -68,7 +81,7 @@ func (s *Server) offer(ctx context.Context, request manifest.Request, out *manif
 	if err != nil {
 		return err
 	}
-	part, err := whole.Part(request.Subdir, request.Include, request.Exclude)
+	part, err := whole.Part(ctx, request.Subdir, request.Include, request.Exclude)
 	if err != nil {
 		return err
 	}

@@ -37,7 +37,7 @@ func (o *localOrigin) list(ctx context.Context, _ []int64) (offer, error) {
 	if tree.Contains(o.source.text, o.dest) {
 		return nil, fmt.Errorf("pull into %q: it is the source %q, or inside it", o.dest, o.source.text)
 	}
-	t, err := tree.Scan(ctx, o.source.text, scanOptions(o.filter, o.FollowLinks, nil))
+	t, err := tree.Scan(ctx, o.source.text, scanOptions(o.sink.Filter, o.FollowLinks, nil))
 	if err != nil {
 		return nil, err
 	}
@@ -59,6 +59,7 @@ type localOffer struct {
 }
 
 func (o *localOffer) lookahead() int { return localLookahead }
+func (o *localOffer) acknowledge()   {}
 
 func (o *localOffer) NewFetcher() (pipeline.Fetcher, error) {
 	o.paths.add("local", false)

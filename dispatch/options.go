@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/headrace/headrace/dispatch/internal/chmod"
 	"github.com/headrace/headrace/dispatch/internal/glob"
 )
 
@@ -46,12 +47,16 @@ type PullOptions struct {
 	// Expect is the only version id to take, or its first 12 or more digits.
 	Expect string
 	Stale  Stale
+	// Chmod changes the modes that arrive, by the rules of rsync's --chmod:
+	// "a+rX" lets every user read, and "D755,F644" sets them outright.
+	Chmod string
 	// Wait is how long to go on trying a source that is not up yet. One that is
 	// lost during the pull is tried for that long too, or for Timeout if longer.
 	Wait time.Duration
 	// Timeout is how long a server may show no progress while it lists and
-	// hashes; 0 means headrace.DefaultTimeout. Connecting and moving data are
-	// bounded by the engine's own timeout.
+	// hashes, and another pull into the destination no sign of life; 0 means
+	// headrace.DefaultTimeout. Connecting and moving data are bounded by the
+	// engine's own timeout.
 	Timeout time.Duration
 	// FollowLinks lets links in a local source lead out of its tree.
 	FollowLinks bool
@@ -73,11 +78,13 @@ const (
 
 var staleNames = []string{"refuse", "delete", "keep"}
 
-func (s Stale) String() string {
-	if s < 0 || int(s) >= len(staleNames) {
-		return fmt.Sprintf("Stale(%d)", int(s))
+func (s Stale) String() string { return nameOf(staleNames, s) }
+
+func nameOf[T ~int | ~int32](names []string, value T) string {
+	if value < 0 || int(value) >= len(names) {
+		return fmt.Sprintf("invalid(%d)", int(value))
 	}
-	return staleNames[s]
+	return names[value]
 }
 
 // MarshalText returns refuse, delete or keep.
@@ -97,8 +104,15 @@ var expectPattern = regexp.MustCompile(`^([0-9a-f]{12,64})?$`)
 
 // Validate reports the first option that is malformed.
 func (o PullOptions) Validate() error {
-	if !expectPattern.MatchString(o.expected()) {
+	switch _, err := chmod.Parse(o.Chmod); {
+	case err != nil:
+		return err
+	case !expectPattern.MatchString(o.expected()):
 		return fmt.Errorf("%q is not a version id, which has 12 to 64 hexadecimal digits", o.Expect)
+	case o.Stale < StaleRefuse || o.Stale > StaleKeep:
+		return fmt.Errorf("the choice for stale files is %v", o.Stale)
+	case o.Timeout < 0 || o.Wait < 0:
+		return fmt.Errorf("the timeout of %v or the wait of %v is negative", o.Timeout, o.Wait)
 	}
 	return o.Filter.Validate()
 }

@@ -15,13 +15,14 @@ type Phase int32
 const (
 	PhaseConnecting Phase = iota
 	PhaseListing
+	PhaseWaiting // for another pull into the same destination
 	PhaseTransferring
 	PhaseCommitting
 	PhaseDone
 )
 
 func (p Phase) String() string {
-	return [...]string{"connecting", "listing", "transferring", "committing", "done"}[p]
+	return nameOf([]string{"connecting", "listing", "waiting", "transferring", "committing", "done"}, p)
 }
 
 // Progress counts the work of one pull. The zero value is ready for use, and
@@ -56,12 +57,17 @@ func (p *Progress) Snapshot() Snapshot {
 
 func (p *Progress) enter(phase Phase) { p.phase.Store(int32(phase)) }
 
-func (p *Progress) startTransfer(files, bytes int64) {
+func (p *Progress) reset() {
+	p.counters.Fetched.Store(0)
+	p.start(PhaseConnecting, 0, 0)
+}
+
+func (p *Progress) start(phase Phase, files, bytes int64) {
 	p.counters.Files.Store(0)
 	p.counters.Bytes.Store(0)
 	p.files.Store(files)
 	p.bytes.Store(bytes)
-	p.enter(PhaseTransferring)
+	p.enter(phase)
 }
 
 // pathsUsed sums up the paths that carried a pull's bytes.

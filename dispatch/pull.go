@@ -9,13 +9,14 @@ import (
 	"time"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/chmod"
 	"github.com/headrace/headrace/dispatch/internal/dirsink"
-	"github.com/headrace/headrace/dispatch/internal/glob"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
 )
 
-// maxChanges is how often a pull starts again because its source changed.
+// maxChanges is how often a pull starts again because its source or its
+// destination changed.
 const maxChanges = 3
 
 // A Result describes a pull that succeeded.
@@ -51,19 +52,25 @@ type offer interface {
 	pipeline.Source
 	// lookahead is for pipeline.Plan.
 	lookahead() int
+	// acknowledge tells the origin that the pull has succeeded.
+	acknowledge()
 	Close()
 }
 
 // A pull is one call of Pull.
 type pull struct {
 	PullOptions
-	dest   string
-	filter glob.Filter
-	paths  pathsUsed
+	dest  string
+	sink  dirsink.Options
+	paths pathsUsed
+	// furthest and waits rise with progress that fetches nothing.
+	furthest, waits int64
 }
 
 // Pull makes dest a verified copy of the source, and moves only what dest lacks.
-// If it fails or is cancelled, dest is as it was and the next call resumes.
+// If it fails or is cancelled, dest is as it was and the next call resumes; one
+// that fails within its commit leaves that for the next call to finish. Of
+// several pulls into one dest, one writes while the others wait.
 // engine may be nil if the source is local. There can be only one source.
 func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest string, opts PullOptions) (Result, error) {
 	began := time.Now()
@@ -71,7 +78,7 @@ func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest s
 	if err != nil {
 		return Result{}, err
 	}
-	if err := dirsink.Recover(dest, p.Logger); err != nil {
+	if err := dirsink.Recover(ctx, dest, p.sink); err != nil {
 		return Result{}, err
 	}
 	source := sources[0]
@@ -108,8 +115,28 @@ func newPull(sources []Source, dest string, opts PullOptions) (*pull, error) {
 	if opts.Progress == nil {
 		opts.Progress = new(Progress)
 	}
-	filter, err := opts.Filter.compile()
-	return &pull{PullOptions: opts, dest: dest, filter: filter}, err
+	opts.Progress.reset()
+	p := &pull{PullOptions: opts, dest: dest}
+	filter, errFilter := opts.Filter.compile()
+	modes, errModes := chmod.Parse(opts.Chmod)
+	p.sink = dirsink.Options{
+		DeleteStale: p.Stale == StaleDelete, KeepStale: p.Stale == StaleKeep, Filter: filter, Chmod: modes,
+		Patience: p.Timeout, OnWait: p.noteWait, Logger: p.Logger,
+	}
+	return p, cmp.Or(errFilter, errModes)
+}
+
+func (p *pull) noteWait() {
+	p.waits++
+	p.Progress.enter(PhaseWaiting)
+	p.Logger.Info("waiting for another pull into the same destination", "dest", p.dest)
+}
+
+// advance returns a number that rises unless attempts only repeat one another.
+func (p *pull) advance() int64 {
+	now := p.Progress.Snapshot()
+	p.furthest = max(p.furthest, now.DoneBytes)
+	return now.FetchedBytes + p.furthest + p.waits
 }
 
 // run makes attempts until one commits. Each keeps what the last had staged, as
@@ -121,7 +148,7 @@ func (p *pull) run(ctx context.Context, from origin) (Result, error) {
 		switch {
 		case err == nil || ctx.Err() != nil:
 			return result, err
-		case !errors.Is(err, ErrChanged) && !errors.Is(err, headrace.ErrStorage):
+		case !errors.Is(err, ErrChanged) && !errors.Is(err, headrace.ErrStorage) && !errors.Is(err, dirsink.ErrAgain):
 			if err := from.regain(ctx, err); err != nil {
 				return result, err
 			}
@@ -145,15 +172,13 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 	}
 	defer offered.Close()
 	listing := offered.Listing()
-	sink, err := dirsink.Open(p.dest, listing, dirsink.Options{
-		DeleteStale: p.Stale == StaleDelete, KeepStale: p.Stale == StaleKeep, Filter: p.filter, Logger: p.Logger,
-	})
+	sink, err := dirsink.Open(ctx, p.dest, listing, p.sink)
 	if err != nil {
 		return Result{}, err
 	}
 	defer sink.Close()
 
-	p.Progress.startTransfer(listing.Files, listing.Bytes)
+	p.Progress.start(PhaseTransferring, listing.Files, listing.Bytes)
 	err = pipeline.Run(ctx, pipeline.Plan{
 		Catalog: offered, Supplies: []pipeline.Supply{{Source: offered, Workers: workers()}}, Sink: sink,
 		Lookahead: offered.lookahead(), Counters: &p.Progress.counters,
@@ -161,11 +186,15 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 	if err == nil {
 		err = manifest.CheckVersion(offered.Version(), p.expected())
 	}
-	if err != nil {
-		return Result{}, err
+	if err == nil {
+		p.Progress.enter(PhaseCommitting)
+		err = sink.Commit(offered.Version())
 	}
-	p.Progress.enter(PhaseCommitting)
-	return Result{Version: offered.Version(), Files: listing.Files, Bytes: listing.Bytes}, sink.Commit(offered.Version())
+	if err != nil {
+		return Result{}, sink.Explain(err)
+	}
+	offered.acknowledge()
+	return Result{Version: offered.Version(), Files: listing.Files, Bytes: listing.Bytes}, nil
 }
 
 // workers is twice the cores, so that one waits for the network or the disk

@@ -59,7 +59,7 @@ func (o *remoteOrigin) regain(ctx context.Context, lost error) error {
 	if !timedOut && !restarting && !errors.Is(lost, headrace.ErrPeerLost) && !errors.Is(lost, headrace.ErrExportClosed) {
 		return lost
 	}
-	if done := o.Progress.counters.Fetched.Load(); done > o.doneWhenLost {
+	if done := o.advance(); done > o.doneWhenLost {
 		patience := o.Timeout
 		if timedOut { // that time is spent, but the name may lead to a new server by now
 			patience /= 4
@@ -160,6 +160,11 @@ func (r *remoteOffer) Hashes(ctx context.Context) (hashes []manifest.Hash, err e
 func (r *remoteOffer) Listing() *manifest.Listing { return r.listing }
 func (r *remoteOffer) Version() string            { return r.manifest.Version() }
 func (r *remoteOffer) lookahead() int             { return remoteLookahead }
+
+func (r *remoteOffer) acknowledge() {
+	_ = r.stream.SetWriteDeadline(time.Now().Add(r.Timeout))
+	_, _ = io.WriteString(r.stream, manifest.Receipt)
+}
 
 func (r *remoteOffer) Close() {
 	_ = r.files.Close()

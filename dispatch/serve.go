@@ -23,6 +23,8 @@ const (
 	streamName = "dispatch"
 	// rehashPause spaces out attempts to hash a tree that is being written.
 	rehashPause = time.Second
+	// mendPause spaces out attempts to hash a tree that cannot be served.
+	mendPause = 5 * time.Second
 	// saveInterval bounds the hashing that a crash can waste.
 	saveInterval = 30 * time.Second
 )
@@ -42,6 +44,18 @@ type Server struct {
 	progress atomic.Pointer[ServeProgress]
 	ready    chan struct{}
 	readyErr error
+	closed   atomic.Bool
+	pulls    struct{ active, finished, failed atomic.Int64 }
+}
+
+// ServeStats counts pulls since the server started. A pull that lists the tree
+// again, after a change or a lost connection, counts again.
+type ServeStats struct {
+	ActivePulls int64
+	// FinishedPulls have told the server that they succeeded.
+	FinishedPulls int64
+	// FailedPulls ended in any other way, at either end.
+	FailedPulls int64
 }
 
 // ServeProgress says how far a server has come with its first reading of the tree.
@@ -79,12 +93,24 @@ func Serve(engine *headrace.Engine, path string, opts ServeOptions) (*Server, er
 		s.running.Go(func() { s.acceptPulls(ctx) })
 		s.readyErr = s.hashAll(ctx)
 		close(s.ready)
+		for err := s.readyErr; err != nil && sleep(ctx, mendPause) == nil; {
+			err = s.hashAll(ctx)
+		}
 	})
 	return s, nil
 }
 
 // Progress returns the current state.
 func (s *Server) Progress() ServeProgress { return *s.progress.Load() }
+
+// Stats returns the current counts.
+func (s *Server) Stats() ServeStats {
+	return ServeStats{s.pulls.active.Load(), s.pulls.finished.Load(), s.pulls.failed.Load()}
+}
+
+// IsReady reports, without waiting, whether the tree has been hashed once and the
+// server is not closed.
+func (s *Server) IsReady() bool { return s.Progress().Version != "" && !s.closed.Load() }
 
 // Ready waits until the tree has been hashed once. If that failed, the server
 // goes on, and tells each puller what is wrong until it has been mended.
@@ -99,6 +125,7 @@ func (s *Server) Ready(ctx context.Context) error {
 
 // Close ends the pulls under way. No puller can hold it up.
 func (s *Server) Close() error {
+	s.closed.Store(true)
 	s.stop()
 	s.running.Wait()
 	s.lister.Close()

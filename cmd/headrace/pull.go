@@ -29,6 +29,7 @@ was stopped resumes.`,
 	treeOptions(cmd, &opts.Filter, &opts.FollowLinks)
 	cmd.Flags().StringVar(&opts.Expect, "expect", "", "take only the version with this `ID`")
 	choice(cmd, &opts.Stale, "stale", "delete|keep", "", "what to do with files that an earlier pull wrote and the source lacks")
+	cmd.Flags().StringVar(&opts.Chmod, "chmod", "", "change the modes that arrive by `RULES` such as a+rX or D755,F644")
 	cmd.Flags().Bool("direct", false, "use only the named sources and relay to nobody, as every pull does")
 	asJSON := jsonOption(cmd)
 

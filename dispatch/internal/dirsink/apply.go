@@ -16,6 +16,7 @@ import (
 type committer struct {
 	home         *home
 	table        *table
+	journal      int
 	syncer       *syncer
 	staged, dest *fsys.Cursor
 
@@ -28,7 +29,7 @@ type committer struct {
 }
 
 // apply carries out the journal that t was stored as, and makes it the record.
-func (h *home) apply(t *table, logger *slog.Logger) error {
+func (h *home) apply(t *table, journal int, logger *slog.Logger) error {
 	touched := int64(0)
 	for _, todo := range t.actions {
 		if todo&touch != 0 {
@@ -36,8 +37,8 @@ func (h *home) apply(t *table, logger *slog.Logger) error {
 		}
 	}
 	c := committer{
-		home: h, table: t, syncer: newSyncer(h.stage, touched),
-		staged: fsys.NewCursor(h.stage, fsys.OpenDir), dest: fsys.NewCursor(h.outer, fsys.Force),
+		home: h, table: t, journal: journal, syncer: newSyncer(h.state, touched),
+		staged: fsys.NewCursor(journal, fsys.OpenDir), dest: fsys.NewCursor(h.outer, fsys.Force),
 	}
 	defer c.close()
 	err := c.run()
@@ -67,36 +68,45 @@ func (c *committer) run() error {
 	// when it is removed or given its mode.
 	for i := t.len() - 1; i > 0; i-- {
 		if t.actions[i]&remove != 0 {
-			if err := c.remove(i); err != nil && !fsys.IsAbsent(err) {
+			if err := c.step(c.remove, i); err != nil && !fsys.IsAbsent(err) {
 				return h.fail(t, "remove", i, err)
 			}
 		}
 	}
 	for i := int32(1); i < t.len(); i++ {
 		if t.actions[i]&install != 0 {
-			if err := c.install(i); err != nil {
+			if err := c.step(c.install, i); err != nil {
 				return h.fail(t, "replace", i, err)
 			}
 		}
 	}
 	for i := t.len() - 1; i >= 0; i-- {
 		if t.actions[i]&touch != 0 {
-			if err := c.touch(i); err != nil && !fsys.IsAbsent(err) {
+			if err := c.step(c.touch, i); err != nil && !fsys.IsAbsent(err) {
 				return h.fail(t, "set the mode and time of", i, err)
 			}
 		}
 	}
 	err := c.syncer.flush()
 	if err == nil {
-		err = fsys.Rename(h.state, manifest.JournalFile, h.state, manifest.RecordFile)
+		err = fsys.Rename(c.journal, journalTable, h.state, manifest.RecordFile)
 	}
 	if err == nil {
 		err = fsys.Sync(h.state)
 	}
 	if err == nil {
-		err = h.clearStage()
+		err = h.removeJournal(c.journal)
 	}
 	return h.fail(t, "finish the commit into", 0, err)
+}
+
+// step stops a process that wakes to find its commit taken over. The one step
+// that it may have been in does no harm to the same version.
+func (c *committer) step(do func(int32) error, index int32) error {
+	if err := c.home.lease.Check(); err != nil {
+		return err
+	}
+	return do(index)
 }
 
 func (c *committer) remove(index int32) error {
@@ -110,10 +120,10 @@ func (c *committer) remove(index int32) error {
 		return err // what has the name now was installed after the removal
 	}
 	if c.table.actions[index]&setAside != 0 {
-		return c.setAside(index, parent)
+		return c.setAside(index, parent, fsys.Rename)
 	}
 	err = fsys.Remove(parent, name, isDir)
-	if errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EEXIST) || isDir && errors.Is(err, unix.EBUSY) {
+	if fsys.IsOccupied(err) || isDir && errors.Is(err, unix.EBUSY) {
 		return nil // it holds files that are not a pull's
 	}
 	return err
@@ -141,7 +151,11 @@ func (c *committer) install(index int32) error {
 	}
 	if c.table.actions[index]&setAside != 0 {
 		if _, err := fsys.Lstat(to, name); err == nil {
-			if err := c.setAside(index, to); err != nil {
+			move := linkOrRename
+			if c.table.entry(index).IsDir {
+				move = fsys.Rename
+			}
+			if err := c.setAside(index, to, move); err != nil {
 				return err
 			}
 		}
@@ -149,8 +163,17 @@ func (c *committer) install(index int32) error {
 	return fsys.Rename(from, name, to, name)
 }
 
+// linkOrRename leaves the name in place if it can, so that it never goes missing
+// and a repeat cannot take away the file that has replaced it.
+func linkOrRename(fromDir int, from string, toDir int, to string) error {
+	if err := unix.Linkat(fromDir, from, toDir, to, 0); err == nil || errors.Is(err, unix.EEXIST) {
+		return nil
+	}
+	return fsys.Rename(fromDir, from, toDir, to)
+}
+
 // setAside moves what has an entry's name to the same path in the state directory.
-func (c *committer) setAside(index int32, parent int) error {
+func (c *committer) setAside(index int32, parent int, move func(int, string, int, string) error) error {
 	if c.aside.cursor == nil {
 		all, err := fsys.Create(c.home.state, asideDir)
 		if err != nil {
@@ -167,7 +190,7 @@ func (c *committer) setAside(index int32, parent int) error {
 	if err != nil {
 		return err
 	}
-	if err := fsys.Rename(parent, name, to, name); err != nil {
+	if err := move(parent, name, to, name); err != nil {
 		return err
 	}
 	c.aside.count++

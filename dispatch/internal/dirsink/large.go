@@ -14,14 +14,6 @@ import (
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
 )
 
-// Writing to the disk starts at each step of a file, and a writer waits for
-// what lies further back than the lag. So a slow disk slows the pull instead of
-// filling memory, and the final sync is short.
-const (
-	writebackStep = 8 << 20
-	writebackLag  = 24 << 20
-)
-
 // A largeFile is a file of several chunks, from its first chunk to its last.
 //
 // A file in DEST that may be right is not copied until a chunk proves that it is
@@ -33,6 +25,8 @@ type largeFile struct {
 	old    int
 	// resumed is the staged file, if an earlier run left one.
 	resumed int
+
+	backlog backlog
 
 	mu     sync.Mutex
 	staged int
@@ -127,21 +121,10 @@ func (w *writer) writeLarge(ctx context.Context, chunk pipeline.Chunk, data []by
 	if err != nil {
 		return err
 	}
-	if err := writePaced(fd, data, chunk.Offset); err != nil {
+	if err := w.syncer.write(&f.backlog, fd, data, chunk.Offset); err != nil {
 		return err
 	}
 	return w.countDone(ctx, f)
-}
-
-func writePaced(fd int, data []byte, offset int64) error {
-	end := offset + int64(len(data))
-	if err := fsys.WriteAt(fd, data, offset); err != nil || end%writebackStep != 0 {
-		return err
-	}
-	if err := fsys.StartWriteback(fd, end-writebackStep, writebackStep); err != nil || end <= writebackLag {
-		return err
-	}
-	return fsys.AwaitWriteback(fd, end-writebackLag)
 }
 
 // countDone counts a chunk, and finishes the file after its last.
@@ -160,6 +143,7 @@ func (w *writer) countDone(ctx context.Context, f *largeFile) error {
 	if f.staged == fsys.None {
 		return nil
 	}
+	defer w.syncer.forget(&f.backlog)
 	err := w.copyOwed(ctx, f)
 	if err == nil {
 		err = w.conform(f.index, f.staged)
@@ -184,7 +168,7 @@ func (w *writer) copyOwed(ctx context.Context, f *largeFile) error {
 			return errOldChanged
 		}
 		f.account(offset, manifest.Sum(data))
-		if err := writePaced(f.staged, data, offset); err != nil {
+		if err := w.syncer.write(&f.backlog, f.staged, data, offset); err != nil {
 			return err
 		}
 	}

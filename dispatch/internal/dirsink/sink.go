@@ -4,9 +4,11 @@
 package dirsink
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -15,8 +17,10 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
 
+	"github.com/headrace/headrace/dispatch/internal/chmod"
 	"github.com/headrace/headrace/dispatch/internal/fsys"
 	"github.com/headrace/headrace/dispatch/internal/glob"
+	"github.com/headrace/headrace/dispatch/internal/lease"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 )
 
@@ -26,6 +30,12 @@ type Options struct {
 	DeleteStale, KeepStale bool
 	// Filter is the pull's. A file that it does not select is never stale.
 	Filter glob.Filter
+	// Chmod changes the modes of the listing, in place, and that of an existing DEST.
+	Chmod chmod.Rules
+	// Patience is how long another pull may hold the destination with no sign of life.
+	Patience time.Duration
+	// OnWait is called when another pull holds the destination.
+	OnWait func()
 	Logger *slog.Logger
 }
 
@@ -53,6 +63,14 @@ type Sink struct {
 	blocked map[int32]error
 	// outdated means that the record needs writing even if no file does.
 	outdated bool
+	// recordedVersion is what the last pull left. If it is vouched for, a pull has
+	// just verified it, and no file is read again.
+	recordedVersion string
+	vouched         bool
+	// damagedJournal is in the way of the next commit.
+	damagedJournal bool
+	// salvaged holds the home's salvage, open.
+	salvaged []int
 	syncer   *syncer
 	// modeSticks is set for a mode once a file created with it has kept it.
 	modeSticks [manifest.FileModeBits + 1]atomic.Bool
@@ -63,18 +81,21 @@ type Sink struct {
 	}
 }
 
-// Open locks dest, finishes any commit that was cut short, and checks that the
+// Open waits for the lock on dest, finishes any commit that was cut short, and checks that the
 // listing can be pulled there. It changes nothing else that a user can see.
-func Open(dest string, listing *manifest.Listing, opts Options) (*Sink, error) {
+func Open(ctx context.Context, dest string, listing *manifest.Listing, opts Options) (*Sink, error) {
 	var fileName string
 	if listing.Single {
 		fileName = listing.Entries[1].Name
 	}
-	h, err := openHome(dest, fileName)
+	h, err := openHome(ctx, dest, fileName, opts)
 	if err != nil {
 		return nil, err
 	}
 	entries := listing.Entries
+	for i := range entries {
+		entries[i].Mode = opts.Chmod.Apply(entries[i].Mode, entries[i].IsDir)
+	}
 	if listing.Single {
 		entries = []manifest.Entry{entries[0], entries[1]}
 		entries[1].Name = h.name
@@ -82,36 +103,60 @@ func Open(dest string, listing *manifest.Listing, opts Options) (*Sink, error) {
 	s := &Sink{Options: opts, home: h, table: newTable(entries), found: make([]finding, len(entries)), blocked: map[int32]error{}}
 	s.table.aside = time.Now().UTC().Format("2006-01-02T150405.000000000Z")
 	s.large.files = map[int32]*largeFile{}
-	if err := s.prepare(); err != nil {
+	if err := s.Explain(s.prepare(ctx)); err != nil {
 		s.Close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *Sink) prepare() error {
+// Explain returns ErrAgain in place of an error that came of losing the
+// destination to another pull.
+func (s *Sink) Explain(err error) error {
+	if err != nil && errors.Is(s.home.lease.Renew(), lease.ErrLost) {
+		return s.fail("pull into", 0, fmt.Errorf("%w: %w", ErrAgain, lease.ErrLost))
+	}
+	return err
+}
+
+func (s *Sink) prepare(ctx context.Context) (err error) {
 	names := nameIndex{table: s.table}
 	if s.home.layout == existingTree {
-		damaged, err := s.home.finishCommit(s.Logger)
-		if err != nil {
+		if s.damagedJournal, err = s.home.finishCommit(s.Logger); err != nil {
 			return err
 		}
-		s.outdated = damaged
+		if err := s.home.adopt(ctx, s.Options); err != nil {
+			return err
+		}
+		s.outdated = s.damagedJournal
+	}
+	if err := s.home.openStage(); err != nil {
+		return s.fail("pull into", 0, err)
 	}
 	if s.home.layout != newTree {
-		if err := s.survey(&names); err != nil {
+		if err := s.survey(ctx, &names); err != nil {
 			return err
 		}
+		s.vouched = s.home.justVerified && s.home.layout == existingTree && !s.outdated && slices.Max(s.table.actions) == 0
 	}
 	staged, err := s.reviewStage(&names, s.home.stage, 0)
 	if err != nil {
 		return fsys.PathError("review what an earlier run staged for", s.home.path, err)
 	}
-	var needed, files int64
+	var total, needed, files int64
 	for i := range s.table.listed {
-		if entry := &s.table.listed[i]; s.found[i]&keepable == 0 && (!entry.IsDir || s.found[i]&inDest == 0) {
+		entry := &s.table.listed[i]
+		if total += entry.Size; s.found[i]&keepable == 0 && (!entry.IsDir || s.found[i]&inDest == 0) {
 			needed += entry.Size
 			files++
+		}
+	}
+	if len(s.home.salvage) > 0 && s.checkSpace(total-staged) != nil {
+		s.home.dropSalvage()
+	}
+	for _, name := range s.home.salvage {
+		if fd, err := fsys.OpenDir(s.home.state, name); err == nil {
+			s.salvaged = append(s.salvaged, fd)
 		}
 	}
 	s.syncer = newSyncer(s.home.stage, files)
@@ -129,9 +174,6 @@ func (s *Sink) checkSpace(needed int64) error {
 // and returns how many bytes of the rest are on the disk.
 func (s *Sink) reviewStage(names *nameIndex, dir int, parent int32) (bytes int64, _ error) {
 	err := fsys.ForEach(dir, func(name string) error {
-		if parent == 0 && name == manifest.StateDir && s.home.layout != existingTree {
-			return nil
-		}
 		info, err := fsys.Lstat(dir, name)
 		if err != nil {
 			return err
@@ -170,6 +212,9 @@ func (s *Sink) Close() {
 	for _, file := range s.large.files {
 		file.close()
 	}
+	for _, fd := range s.salvaged {
+		fsys.Close(fd)
+	}
 	s.home.close()
 }
 
@@ -181,9 +226,6 @@ func (h *home) fail(t *table, op string, index int32, err error) error {
 	path := h.path
 	if index != 0 && h.layout != oneFile {
 		path = strings.TrimRight(path, "/") + "/" + t.path(index)
-	}
-	if errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) {
-		err = fmt.Errorf("%w; nothing is lost: make room and pull again", err)
 	}
 	return fsys.PathError(op, path, err)
 }

@@ -1,6 +1,8 @@
 package dirsink
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -48,7 +50,7 @@ type surveyor struct {
 	stale    []int32
 }
 
-func (s *Sink) survey(names *nameIndex) error {
+func (s *Sink) survey(ctx context.Context, names *nameIndex) error {
 	root, err := fsys.Stat(s.home.outer)
 	if err != nil {
 		return s.fail("examine", 0, err)
@@ -58,7 +60,7 @@ func (s *Sink) survey(names *nameIndex) error {
 		device: root.Device, user: os.Geteuid(), recorded: make([]written, len(s.table.listed)),
 	}
 	defer v.cursor.Close()
-	s.table.root.Mode = uint16(root.Mode & manifest.DirModeBits)
+	s.table.root.Mode = s.Chmod.Apply(uint16(root.Mode&manifest.DirModeBits), true)
 	v.noteDir(0, &root)
 	if s.home.layout == existingTree {
 		if err := v.readRecord(); err != nil {
@@ -69,7 +71,7 @@ func (s *Sink) survey(names *nameIndex) error {
 		return v.staleError()
 	}
 	for i := int32(1); int(i) < len(s.table.listed); i++ {
-		if err := v.examine(i); err != nil {
+		if err := cmp.Or(ctx.Err(), v.examine(i)); err != nil {
 			return err
 		}
 	}
@@ -93,7 +95,8 @@ func (v *surveyor) staleError() error {
 func (v *surveyor) readRecord() error {
 	const gone = -1
 	var renumbered []int32
-	_, _, err := readTable(v.home.state, manifest.RecordFile, func(entry manifest.Entry, done action) (err error) {
+	var err error
+	v.recordedVersion, _, err = readTable(v.home.state, manifest.RecordFile, func(entry manifest.Entry, done action) (err error) {
 		index, ok := int32(0), true
 		if len(renumbered) > 0 {
 			entry.Parent, ok = renumbered[entry.Parent], false
@@ -108,6 +111,8 @@ func (v *surveyor) readRecord() error {
 		return err
 	})
 	switch {
+	case err == nil:
+		return nil
 	case errors.Is(err, codec.ErrMalformed):
 		v.Logger.Warn("the record of earlier pulls is damaged, so their files count as the user's own and none is stale", "dest", v.home.path, "error", err)
 	case len(renumbered) == 0 && errors.Is(err, unix.ENOENT):
@@ -144,7 +149,11 @@ func (v *surveyor) noteRecorded(entry manifest.Entry) (index int32, present bool
 	if entry.IsDir {
 		v.noteBlocked(index, &info)
 	}
-	if !v.Filter.Selects(path) || v.KeepStale {
+	if !v.Filter.Selects(path) || v.KeepStale || path == "lost+found/" {
+		// The record forgets all that is below a directory that it removes.
+		for up := entry.Parent; v.table.actions[up]&remove != 0; up = v.table.entry(up).Parent {
+			v.table.actions[up] &^= remove
+		}
 		return index, true, nil
 	}
 	v.table.actions[index] = remove

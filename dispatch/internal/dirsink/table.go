@@ -86,12 +86,9 @@ func (t *table) add(entry manifest.Entry, todo action) int32 {
 	return t.len() - 1
 }
 
-// store writes the table to a new file in the state directory, and returns it open.
-func (t *table) store(state int, name string) (*os.File, error) {
-	if err := fsys.RemoveAll(state, name); err != nil {
-		return nil, err
-	}
-	fd, err := fsys.Open(state, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o660)
+// store writes the table to a new file, and returns it open.
+func (t *table) store(dir int, name string) (*os.File, error) {
+	fd, err := fsys.Open(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o660)
 	if err != nil {
 		return nil, err
 	}
@@ -113,8 +110,8 @@ func (t *table) store(state int, name string) (*os.File, error) {
 
 // readTable calls visit for each entry of a stored table, in order. A parent
 // that it names is a directory.
-func readTable(state int, name string, visit func(manifest.Entry, action) error) (version, aside string, _ error) {
-	fd, err := fsys.Open(state, name, unix.O_RDONLY, 0)
+func readTable(dir int, name string, visit func(manifest.Entry, action) error) (version, aside string, _ error) {
+	fd, err := fsys.Open(dir, name, unix.O_RDONLY, 0)
 	if err != nil {
 		return "", "", err
 	}

@@ -15,34 +15,61 @@ import (
 type writer struct {
 	*Sink
 	stage, dest *fsys.Cursor
+	salvage     []*fsys.Cursor
 	scratch     []byte
 }
 
 // NewWriter returns a writer for one worker.
 func (s *Sink) NewWriter() pipeline.Writer {
-	return &writer{Sink: s, stage: fsys.NewCursor(s.home.stage, fsys.Create), dest: fsys.NewCursor(s.home.outer, fsys.Search)}
+	w := &writer{Sink: s, stage: fsys.NewCursor(s.home.stage, fsys.Create), dest: fsys.NewCursor(s.home.outer, fsys.Search)}
+	for _, fd := range s.salvaged {
+		w.salvage = append(w.salvage, fsys.NewCursor(fd, fsys.Search))
+	}
+	return w
 }
 
 func (w *writer) Close() {
 	w.stage.Close()
 	w.dest.Close()
+	for _, cursor := range w.salvage {
+		cursor.Close()
+	}
 }
 
 func (w *writer) isLarge(index int32) bool { return w.table.listed[index].Size > manifest.ChunkSize }
 
 func (w *writer) Reuse(ctx context.Context, chunk pipeline.Chunk) (reused bool, err error) {
 	switch {
+	case w.vouched:
+		return true, nil
 	case w.found[chunk.Entry] == 0:
-		return false, nil
 	case w.isLarge(chunk.Entry):
 		reused, err = w.reuseLarge(ctx, chunk)
 	default:
 		reused, err = w.reuseSmall(chunk)
 	}
+	if !reused && err == nil {
+		return w.reuseSalvage(ctx, chunk)
+	}
 	return reused, w.fail("write", chunk.Entry, err)
 }
 
+func (w *writer) reuseSalvage(ctx context.Context, chunk pipeline.Chunk) (bool, error) {
+	for _, cursor := range w.salvage {
+		dir, name := w.table.place(chunk.Entry)
+		fd, _ := cursor.OpenFile(dir, name, unix.O_RDONLY, 0)
+		data, ok := w.verified(fd, chunk)
+		if fsys.Close(fd); ok {
+			return true, w.Write(ctx, chunk, data)
+		}
+	}
+	return false, nil
+}
+
 func (w *writer) Write(ctx context.Context, chunk pipeline.Chunk, data []byte) error {
+	if err := w.home.lease.Check(); err != nil {
+		return w.fail("write", chunk.Entry, err)
+	}
 	if w.isLarge(chunk.Entry) {
 		return w.fail("write", chunk.Entry, w.writeLarge(ctx, chunk, data))
 	}

@@ -87,7 +87,7 @@ func RemoveAll(dir int, name string) error {
 		if err != nil {
 			return err
 		}
-		err := ForEach(sub, func(name string) error { return RemoveAll(sub, name) })
+		err := Clear(sub)
 		if Close(sub); err != nil {
 			return err
 		}
@@ -98,14 +98,25 @@ func RemoveAll(dir int, name string) error {
 	return nil
 }
 
-// ForEach calls visit for each name that an open directory had at the start.
-func ForEach(dir int, visit func(name string) error) error {
+// Clear removes all that is in an open directory.
+func Clear(dir int) error {
+	return ForEach(dir, func(name string) error { return RemoveAll(dir, name) })
+}
+
+// List returns the names in an open directory.
+func List(dir int) ([]string, error) {
 	fresh, err := OpenDir(dir, ".") // with a position of its own
 	if err != nil {
-		return err
+		return nil, err
 	}
-	names, err := Names(fresh, 1<<31-2)
-	if Close(fresh); err != nil {
+	defer Close(fresh)
+	return Names(fresh, 1<<31-2)
+}
+
+// ForEach calls visit for each name that an open directory had at the start.
+func ForEach(dir int, visit func(name string) error) error {
+	names, err := List(dir)
+	if err != nil {
 		return err
 	}
 	for _, name := range names {

@@ -225,6 +225,13 @@ func IsAbsent(err error) bool {
 	return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP)
 }
 
+// IsGone reports whether err means that a name or an open directory has been
+// removed, perhaps by another machine.
+func IsGone(err error) bool { return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ESTALE) }
+
+// IsOccupied reports whether err means that a directory is not empty.
+func IsOccupied(err error) bool { return errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EEXIST) }
+
 // PathError names the operation and the path of err, which may be nil. Unlike
 // fs.PathError, it quotes the path.
 func PathError(op, path string, err error) error {

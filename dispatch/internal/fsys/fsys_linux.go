@@ -2,6 +2,9 @@ package fsys
 
 import (
 	"errors"
+	"fmt"
+	"os"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -26,22 +29,33 @@ func SetModTime(fd int, t manifest.Time) error {
 // SyncAll makes the whole file system of an open file durable.
 func SyncAll(fd int) error { return Retry(func() error { return unix.Syncfs(fd) }) }
 
-// StartWriteback starts to write a range to the disk. Length 0 means to the end.
-func StartWriteback(fd int, offset, length int64) error {
-	return syncRange(fd, offset, length, unix.SYNC_FILE_RANGE_WRITE)
-}
-
-// AwaitWriteback returns when the first length bytes are no longer dirty.
-func AwaitWriteback(fd int, length int64) error {
-	return syncRange(fd, 0, length, unix.SYNC_FILE_RANGE_WRITE_AND_WAIT)
-}
-
-func syncRange(fd int, offset, length int64, flags int) error {
-	err := Retry(func() error { return unix.SyncFileRange(fd, offset, length, flags) })
+// StartWriteback starts to write a file's dirty pages to the disk.
+func StartWriteback(fd int) error {
+	err := Retry(func() error { return unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE) })
 	if errors.Is(err, errors.ErrUnsupported) { // as in some sandboxes
 		return nil
 	}
 	return err
+}
+
+// LockScope returns a word that is the same for processes that are sure to see
+// one another's flocks on an open file, or "" if it cannot tell.
+func LockScope(fd int) string {
+	const zfs = 0x2fc12fc1
+	var st unix.Statfs_t
+	if unix.Fstatfs(fd, &st) == nil {
+		switch st.Type {
+		case unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC, unix.F2FS_SUPER_MAGIC, unix.TMPFS_MAGIC, unix.OVERLAYFS_SUPER_MAGIC, zfs:
+			return "local"
+		}
+	}
+	// A shared file system may keep its locks within one mount of one kernel.
+	boot, errBoot := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	info, errInfo := Stat(fd)
+	if errBoot != nil || errInfo != nil {
+		return ""
+	}
+	return fmt.Sprintf("%s-%x", strings.TrimSpace(string(boot)), info.Device)
 }
 
 // Preallocate reserves disk blocks, which makes later writes cheaper. Only a

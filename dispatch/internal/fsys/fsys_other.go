@@ -21,10 +21,17 @@ func SetModTime(fd int, t manifest.Time) error {
 func SyncAll(int) error { return unix.Sync() }
 
 // StartWriteback leaves the moment to the system.
-func StartWriteback(int, int64, int64) error { return nil }
+func StartWriteback(int) error { return nil }
 
-// AwaitWriteback returns when the first length bytes are no longer dirty.
-func AwaitWriteback(fd int, _ int64) error { return Sync(fd) }
+// LockScope returns a word that is the same for processes that are sure to see
+// one another's flocks on an open file, or "" if it cannot tell.
+func LockScope(fd int) string {
+	var st unix.Statfs_t
+	if unix.Fstatfs(fd, &st) == nil && st.Flags&unix.MNT_LOCAL != 0 {
+		return "local"
+	}
+	return ""
+}
 
 // Preallocate leaves allocation to the writes.
 func Preallocate(int, int64) error { return nil }

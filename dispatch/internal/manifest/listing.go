@@ -32,8 +32,8 @@ const (
 const (
 	StateDir      = ".headrace"
 	PartialPrefix = ".headrace-partial."
-	// JournalFile exists in StateDir while a commit is unfinished.
-	JournalFile = "journal"
+	// JournalDir exists in StateDir while a commit is unfinished.
+	JournalDir = "journal"
 	// RecordFile, in StateDir, is replaced by each commit.
 	RecordFile = "record"
 )
@@ -68,13 +68,10 @@ type Listing struct {
 }
 
 // Path returns the path of an entry from the root.
-func (l *Listing) Path(index int32) string { return Path(l.Entries, index) }
-
-// Path returns the path of entries[index] from the root.
-func Path(entries []Entry, index int32) string {
+func (l *Listing) Path(index int32) string {
 	var names []string
-	for ; index != 0; index = entries[index].Parent {
-		names = append(names, entries[index].Name)
+	for ; index != 0; index = l.Entries[index].Parent {
+		names = append(names, l.Entries[index].Name)
 	}
 	slices.Reverse(names)
 	return strings.Join(names, "/")

@@ -15,7 +15,10 @@ const FormatVersion = 1
 
 const versionLength = 64
 
-// A Request is all that a puller sends.
+// Receipt follows the request once the pull has succeeded.
+const Receipt = "\x01"
+
+// A Request is what a puller asks for.
 type Request struct {
 	Subdir           string
 	Include, Exclude []string

@@ -112,7 +112,7 @@ func Scan(ctx context.Context, path string, opts Options) (*Tree, error) {
 		return nil, fsys.PathError("read", path, err)
 	}
 	t.Listing = builder.Listing()
-	return t.Select("", opts.Filter)
+	return t.Select(ctx, "", opts.Filter)
 }
 
 func (t *Tree) add(builder *manifest.Builder, index int32, dir *node) error {
@@ -183,7 +183,7 @@ func (s *scanner) noteCommits(dir *fsys.Dir) {
 		return
 	}
 	defer fsys.Close(state)
-	if _, err := fsys.Lstat(state, manifest.JournalFile); err == nil {
+	if _, err := fsys.Lstat(state, manifest.JournalDir); err == nil {
 		s.fail(fsys.PathError("read", dir.Path(""), ErrUnfinished))
 	}
 	record, _ := fsys.Lstat(state, manifest.RecordFile)
@@ -274,6 +274,9 @@ func (s *scanner) scanNames(nodes []node, names []string, at *visit, fd int) {
 			return
 		}
 		if manifest.IsReserved(name) {
+			if name != manifest.StateDir {
+				s.omit(at, name, "named like a pull's own state")
+			}
 			continue
 		}
 		if to, ok := s.examine(name, at, fd); ok {

@@ -3,6 +3,7 @@
 package tree
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -29,8 +30,14 @@ type Tree struct {
 
 	parts struct {
 		sync.Mutex
-		byRequest map[string]*Tree
+		byRequest map[string]*selection
 	}
+}
+
+// A selection is made by one of those who ask for it, while the others wait.
+type selection struct {
+	making sync.Mutex
+	tree   *Tree
 }
 
 // An origin is where an entry really is, with links resolved.
@@ -79,31 +86,34 @@ var ErrNothingSelected = errors.New("no file matches the include and exclude pat
 const maxParts = 8
 
 // Part is Select for a puller's request. A fleet that asks for one part shares it.
-func (t *Tree) Part(subdir string, include, exclude []string) (*Tree, error) {
+func (t *Tree) Part(ctx context.Context, subdir string, include, exclude []string) (*Tree, error) {
 	filter, err := glob.New(include, exclude)
 	if err != nil {
 		return nil, err
 	}
 	request := fmt.Sprintf("%q %q %q", subdir, include, exclude)
 	t.parts.Lock()
-	defer t.parts.Unlock()
-	if part := t.parts.byRequest[request]; part != nil {
-		return part, nil
+	part := t.parts.byRequest[request]
+	if part == nil {
+		if t.parts.byRequest == nil || len(t.parts.byRequest) == maxParts {
+			t.parts.byRequest = map[string]*selection{}
+		}
+		part = new(selection)
+		t.parts.byRequest[request] = part
 	}
-	part, err := t.Select(subdir, filter)
-	if err != nil {
-		return nil, err
+	t.parts.Unlock()
+
+	part.making.Lock()
+	defer part.making.Unlock()
+	if part.tree == nil {
+		part.tree, err = t.Select(ctx, subdir, filter)
 	}
-	if t.parts.byRequest == nil || len(t.parts.byRequest) == maxParts {
-		t.parts.byRequest = map[string]*Tree{}
-	}
-	t.parts.byRequest[request] = part
-	return part, nil
+	return part.tree, err
 }
 
 // Select returns the part of t that is at subdir and passes filter, whose
 // paths start there. A directory stays if it is selected or holds what is.
-func (t *Tree) Select(subdir string, filter glob.Filter) (*Tree, error) {
+func (t *Tree) Select(ctx context.Context, subdir string, filter glob.Filter) (*Tree, error) {
 	if subdir == "" && filter.SelectsAll() {
 		return t, nil
 	}
@@ -115,7 +125,9 @@ func (t *Tree) Select(subdir string, filter glob.Filter) (*Tree, error) {
 	root, single := top, t.Listing.Single
 	kept := make([]bool, len(entries))
 	if entries[top].IsDir {
-		t.mark(top, filter, kept)
+		if t.mark(ctx, top, filter, kept); ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
 	} else {
 		root, single = entries[top].Parent, true
 		kept[top] = filter.Selects(entries[top].Name)
@@ -151,13 +163,13 @@ func (t *Tree) lookup(subdir string) (index int32, ok bool) {
 }
 
 // mark sets kept for what is selected below top, and for its directories.
-func (t *Tree) mark(top int32, filter glob.Filter, kept []bool) {
+func (t *Tree) mark(ctx context.Context, top int32, filter glob.Filter, kept []bool) {
 	type openDir struct {
 		index int32
 		path  string
 	}
 	entries, open := t.Listing.Entries, []openDir{{top, ""}}
-	for i := top + 1; int(i) < len(entries) && entries[i].Parent >= top; i++ {
+	for i := top + 1; int(i) < len(entries) && entries[i].Parent >= top && ctx.Err() == nil; i++ {
 		for open[len(open)-1].index != entries[i].Parent {
 			open = open[:len(open)-1]
 		}
