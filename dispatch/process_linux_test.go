@@ -1,0 +1,297 @@
+package dispatch_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch"
+)
+
+const (
+	jobEnv       = "HEADRACE_TEST_JOB"
+	namespaceEnv = "HEADRACE_TEST_NAMESPACE"
+	nobody       = 65534
+)
+
+// A job is what a child process of this test binary does: serve, or pull.
+type job struct {
+	Serve, Listen string
+	Source, Dest  string
+	Options       options
+	Transport     headrace.Transport
+	// Unprivileged has root become nobody.
+	Unprivileged bool
+	Threads      int
+	// Fake gives system calls a result without making them.
+	Fake map[uint32]unix.Errno
+	// Signal is sent to the process as it makes its Step-th call that changes a file.
+	Signal unix.Signal
+	Step   int
+}
+
+// A report is a line of a child's output.
+type report struct {
+	Addr     string
+	Progress dispatch.Snapshot
+	Result   dispatch.Result
+	Error    string
+	Ended    bool
+}
+
+func init() {
+	runChild = func() {
+		text := os.Getenv(jobEnv)
+		if text == "" {
+			return
+		}
+		var j job
+		must(json.Unmarshal([]byte(text), &j))
+		j.run(json.NewEncoder(os.Stdout))
+		os.Exit(0)
+	}
+}
+
+func must(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func (j job) run(out *json.Encoder) {
+	go func() { // so that no child outlives its test
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		os.Exit(1)
+	}()
+	runtime.GOMAXPROCS(j.Threads)
+	if j.Unprivileged && os.Geteuid() == 0 {
+		must(errors.Join(syscall.Setgroups(nil), syscall.Setgid(nobody), syscall.Setuid(nobody)))
+	}
+	j.filterCalls()
+	engine, err := headrace.New(headrace.Config{Key: testKey, Listen: j.Listen, Transport: j.Transport, Timeout: patience, Logger: discard})
+	must(err)
+	if j.Serve != "" {
+		s, err := dispatch.Serve(engine, j.Serve, dispatch.ServeOptions{})
+		must(err)
+		must(s.Ready(context.Background()))
+		must(out.Encode(report{Addr: engine.Addr()}))
+		select {}
+	}
+	j.Options.Progress = new(dispatch.Progress)
+	ended := make(chan report)
+	go func() {
+		result, err := pullWith(context.Background(), engine, j.Source, j.Dest, j.Options)
+		last := report{Result: result, Progress: j.Options.Progress.Snapshot(), Ended: true}
+		if err != nil {
+			last.Error = err.Error()
+		}
+		ended <- last
+	}()
+	for {
+		select {
+		case last := <-ended:
+			must(out.Encode(last))
+			return
+		case <-time.After(10 * time.Millisecond):
+			must(out.Encode(report{Progress: j.Options.Progress.Snapshot()}))
+		}
+	}
+}
+
+var changingCalls = []uint32{
+	unix.SYS_MKDIRAT, unix.SYS_RENAMEAT, unix.SYS_RENAMEAT2, unix.SYS_UNLINKAT, unix.SYS_LINKAT, unix.SYS_PWRITE64, unix.SYS_FCHMOD, unix.SYS_UTIMENSAT,
+}
+
+// filterCalls stages the job's faults with seccomp.
+func (j job) filterCalls() {
+	filter := []unix.SockFilter{{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS}} // the call's number
+	answer := func(call, action uint32) {
+		filter = append(filter, unix.SockFilter{Code: unix.BPF_JMP | unix.BPF_JEQ | unix.BPF_K, K: call, Jf: 1}, unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: action})
+	}
+	for call, errno := range j.Fake {
+		answer(call, unix.SECCOMP_RET_ERRNO|uint32(errno))
+	}
+	flags := uintptr(unix.SECCOMP_FILTER_FLAG_TSYNC)
+	if j.Step > 0 {
+		flags |= unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH | unix.SECCOMP_FILTER_FLAG_NEW_LISTENER
+		for _, call := range changingCalls {
+			answer(call, unix.SECCOMP_RET_USER_NOTIF)
+		}
+	}
+	filter = append(filter, unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW})
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	must(unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	listener, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
+	if errno != 0 {
+		panic(errno)
+	}
+	if j.Step > 0 {
+		go j.countSteps(listener)
+	}
+}
+
+func (j job) countSteps(listener uintptr) {
+	runtime.LockOSThread()
+	for step := 0; ; {
+		var call [10]uint64 // struct seccomp_notif, which starts with its id
+		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, listener, unix.SECCOMP_IOCTL_NOTIF_RECV, uintptr(unsafe.Pointer(&call))); errno != 0 {
+			continue
+		}
+		if step++; step == j.Step {
+			must(unix.Tgkill(os.Getpid(), unix.Gettid(), j.Signal))
+		}
+		response := [3]uint64{call[0], 0, unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE << 32}
+		_, _, _ = unix.Syscall(unix.SYS_IOCTL, listener, unix.SECCOMP_IOCTL_NOTIF_SEND, uintptr(unsafe.Pointer(&response)))
+	}
+}
+
+type child struct {
+	*exec.Cmd
+	stderr logBuffer
+	exited chan struct{}
+
+	mu     sync.Mutex
+	latest report
+}
+
+// start runs a job with no HOME, nor anything else of the environment.
+func start(t testing.TB, j job) *child {
+	text, err := json.Marshal(j)
+	check(t, err)
+	c := &child{Cmd: exec.Command("/proc/self/exe"), exited: make(chan struct{})}
+	c.Env, c.Stderr = []string{jobEnv + "=" + string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1"}, &c.stderr
+	_, errIn := c.StdinPipe()
+	out, errOut := c.StdoutPipe()
+	check(t, errors.Join(errIn, errOut, c.Start()))
+	go func() {
+		defer close(c.exited)
+		var next report
+		for lines := json.NewDecoder(out); lines.Decode(&next) == nil; {
+			c.mu.Lock()
+			c.latest = next
+			c.mu.Unlock()
+		}
+		_ = c.Wait()
+	}()
+	t.Cleanup(func() {
+		if c.kill(); c.stderr.String() != "" {
+			t.Errorf("a child said: %s", &c.stderr)
+		}
+	})
+	return c
+}
+
+func startServer(t testing.TB, j job) (_ *child, addr string) {
+	if j.Listen == "" {
+		j.Listen = "127.0.0.1:0"
+	}
+	c := start(t, j)
+	eventually(t, "the server is up", func() bool { return c.report().Addr != "" || c.hasExited() })
+	return c, c.report().Addr
+}
+
+func (c *child) report() report {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.latest
+}
+
+func (c *child) kill() {
+	_ = c.Process.Kill()
+	<-c.exited
+}
+
+func (c *child) hasExited() bool {
+	select {
+	case <-c.exited:
+		return true
+	default:
+		return false
+	}
+}
+
+func (c *child) isStopped() bool {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", c.Process.Pid))
+	return strings.Contains(string(status), "State:\tT")
+}
+
+func (c *child) freeze(t testing.TB) {
+	_ = c.Process.Signal(unix.SIGSTOP)
+	eventually(t, "the child has stopped", func() bool { return c.isStopped() || c.hasExited() })
+}
+
+func (c *child) thaw() { _ = c.Process.Signal(unix.SIGCONT) }
+
+func (c *child) end(t testing.TB) report {
+	t.Helper()
+	eventually(t, "the child has exited", c.hasExited)
+	return c.report()
+}
+
+func (c *child) succeeds(t testing.TB) dispatch.Result {
+	t.Helper()
+	last := c.end(t)
+	if !last.Ended || last.Error != "" {
+		t.Fatalf("the pull failed: %v: %s", c.ProcessState, last.Error)
+	}
+	return last.Result
+}
+
+// cannot skips a test that this machine cannot stage, except in CI.
+func cannot(t *testing.T, format string, args ...any) {
+	t.Helper()
+	if os.Getenv("CI") != "" {
+		t.Fatalf(format, args...)
+	}
+	t.Skipf(format, args...)
+}
+
+// inMountNamespace reports whether the test has its own. If not, it runs the
+// test again in a process that does.
+func inMountNamespace(t *testing.T) bool {
+	if os.Getenv(namespaceEnv) != "" {
+		check(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+		return true
+	}
+	t.Parallel()
+	var output logBuffer
+	run := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
+	run.Env, run.Stdout, run.Stderr = slices.Concat(os.Environ(), []string{namespaceEnv + "=1"}), &output, &output
+	run.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
+	if os.Geteuid() != 0 {
+		run.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
+		run.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		run.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	if err := run.Start(); err != nil {
+		cannot(t, "no mount namespace: %v", err)
+	}
+	if err := run.Wait(); err != nil {
+		t.Fatalf("%v\n%s", err, &output)
+	}
+	return false
+}
+
+func mountTmpfs(t *testing.T, dir, settings string) string {
+	check(t, os.MkdirAll(dir, 0o755))
+	check(t, unix.Mount("tmpfs", dir, "tmpfs", 0, settings))
+	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	return dir
+}
