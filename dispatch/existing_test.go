@@ -4,10 +4,12 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/dispatch/internal/codec"
 )
 
 // setAside returns the directory of the only commit that has set files aside.
@@ -120,9 +122,12 @@ func TestDamagedStateIsMended(t *testing.T) {
 }
 
 func TestStateOfAnotherVersionIsRefused(t *testing.T) {
-	record, err := os.ReadFile("testdata/record.v2")
-	check(t, err)
-	dest := files{"a": "1", ".headrace/record": string(record)}.write(t)
-	wantError(t, tryPull(t, files{"a": "2"}.write(t), dest, options{}), nil, "unknown format version 2")
-	wantFiles(t, dest, files{"a": "1"})
+	var table strings.Builder
+	check(t, codec.Format{Name: "headrace commit", Version: 2}.Write(&table, func(codec.Encoder) {}))
+	for _, name := range []string{".headrace/record", ".headrace/journal/.headrace"} {
+		dest := files{"a": "1", name: table.String()}.write(t)
+		wantError(t, tryPull(t, files{"a": "2"}.write(t), dest, options{}), codec.ErrVersion, "version 2")
+		wantFiles(t, dest, files{"a": "1"})
+		want(t, name+" is still there", exists(dest+"/"+name), true)
+	}
 }

@@ -136,7 +136,7 @@ func (f files) writeTo(t testing.TB, dir string) string {
 
 func (f files) write(t testing.TB) string { return f.writeTo(t, tempDir(t)+"/src") }
 
-// walk visits all below dir but the state of a pull into it.
+// walk visits all below dir but the state of pulls.
 func walk(t testing.TB, dir string, visit func(path string, info fs.FileInfo, content []byte)) {
 	t.Helper()
 	var descend func(root *os.Root, prefix string)
@@ -150,7 +150,7 @@ func walk(t testing.TB, dir string, visit func(path string, info fs.FileInfo, co
 			info, err := root.Lstat(name)
 			check(t, err)
 			switch {
-			case prefix+name == ".headrace":
+			case name == ".headrace":
 			case info.IsDir():
 				visit(prefix+name+"/", info, nil)
 				sub, err := root.OpenRoot(name)

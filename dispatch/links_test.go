@@ -70,13 +70,16 @@ func TestHubCacheSnapshot(t *testing.T) {
 }
 
 func TestWhatIsNeverServed(t *testing.T) {
-	source := files{"ok": "ok", "key": testKey, "alias@": "key", ".headrace/record": "r", "d/.headrace-partial.x/stage/f": "f"}.write(t)
+	source := files{
+		"ok": "ok", "key": testKey, "alias@": "key", ".headrace/record": "r", "d/.headrace/record": "r", "d/.headrace-partial.x/stage/f": "f",
+	}.write(t)
 	check(t, syscall.Mkfifo(source+"/pipe", 0o600))
 	t.Setenv("HEADRACE_KEY_FILE", source+"/key")
 	var log logBuffer
 	addr, dest := serveWith(t, source, dispatch.ServeOptions{Logger: log.logger()}).ready(t).addr, newDest(t)
 	pull(t, addr, dest, options{})
 	wantFiles(t, dest, files{"ok": "ok", "d/": ""})
+	want(t, "the state of a nested pull arrived", exists(dest+"/d/.headrace"), false)
 	for _, name := range []string{"key", "alias", "pipe", ".headrace-partial.x"} {
 		want(t, "the log names "+name, log.has(name), true)
 	}

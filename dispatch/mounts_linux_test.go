@@ -18,7 +18,7 @@ func TestFullDisk(t *testing.T) {
 	source, dest := files{"a": random(1, 20*mib)}.write(t), disk+"/dest"
 	addr := serve(t, source).addr
 	fill := func() {
-		wantError(t, os.WriteFile(disk+"/filler", make([]byte, 32*mib), 0o600), unix.ENOSPC)
+		wantError(t, os.WriteFile(disk+"/filler", make([]byte, 33*mib), 0o600), unix.ENOSPC)
 	}
 
 	// Space is checked before anything moves.

@@ -52,6 +52,8 @@ type report struct {
 	Result   dispatch.Result
 	Error    string
 	Ended    bool
+	// BytesRead and PeakMemory come with the last line.
+	BytesRead, PeakMemory int64
 }
 
 func init() {
@@ -97,6 +99,7 @@ func (j job) run(out *json.Encoder) {
 	go func() {
 		result, err := pullWith(context.Background(), engine, j.Source, j.Dest, j.Options)
 		last := report{Result: result, Progress: j.Options.Progress.Snapshot(), Ended: true}
+		last.BytesRead, last.PeakMemory = procNumber("self/io", "rchar"), peakMemory("self")
 		if err != nil {
 			last.Error = err.Error()
 		}
@@ -112,6 +115,17 @@ func (j job) run(out *json.Encoder) {
 		}
 	}
 }
+
+// procNumber is 0 if the file cannot be read, as by a process that has changed its user.
+func procNumber(file, field string) (number int64) {
+	text, _ := os.ReadFile("/proc/" + file)
+	_, rest, _ := strings.Cut(string(text), field+":")
+	_, _ = fmt.Sscan(rest, &number)
+	return number
+}
+
+// peakMemory is not getrusage's figure, which counts what the parent had at the fork.
+func peakMemory(process string) int64 { return procNumber(process+"/status", "VmHWM") << 10 }
 
 var changingCalls = []uint32{
 	unix.SYS_MKDIRAT, unix.SYS_RENAMEAT, unix.SYS_RENAMEAT2, unix.SYS_UNLINKAT, unix.SYS_LINKAT, unix.SYS_PWRITE64, unix.SYS_FCHMOD, unix.SYS_UTIMENSAT,

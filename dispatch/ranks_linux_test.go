@@ -113,10 +113,7 @@ func TestRanksWaitForASlowWriter(t *testing.T) {
 	gate := newProxy(t, mib, addr)
 	writer := start(t, job{Source: gate.addr, Dest: dest, Transport: headrace.TCP, Fake: flocks["does nothing"]})
 	gate.awaitStop(t)
-	// The others cannot read a file, so they succeed only on the writer's word.
-	others := startRanks(t, 2, job{
-		Source: addr, Dest: dest, Options: options{Timeout: leaseTime, Wait: patience}, Fake: map[uint32]unix.Errno{unix.SYS_FLOCK: 0, unix.SYS_PREAD64: unix.EIO},
-	})
+	others := startRanks(t, 2, job{Source: addr, Dest: dest, Options: options{Timeout: leaseTime, Wait: patience}, Fake: flocks["does nothing"]})
 	awaitWaiting(t, others)
 	impatient := startPull(t, overTCP(t), addr, dest, options{})
 	time.Sleep(leaseTime + time.Second)
@@ -126,6 +123,11 @@ func TestRanksWaitForASlowWriter(t *testing.T) {
 	gate.open()
 	want(t, "fetched by the writer", writer.succeeds(t).FetchedBytes, 4*mib)
 	want(t, "fetched by the others", fetchedBy(t, others), 0)
+	for _, rank := range others {
+		if read := rank.report().BytesRead; read == 0 || read >= 4*mib {
+			t.Fatalf("a rank read %d bytes, where the writer had just verified the tree", read)
+		}
+	}
 	wantCopy(t, dest, source)
 }
 
