@@ -1,10 +1,8 @@
 package main
 
 import (
-	"context"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/headrace/headrace"
 )
@@ -33,18 +31,4 @@ func optionalAddress(args []string) (string, error) {
 		return "", usageError{err}
 	}
 	return address, nil
-}
-
-// dial makes an engine and connects it. The caller closes the engine.
-func dial(ctx context.Context, config headrace.Config, address string, wait time.Duration) (*headrace.Engine, *headrace.Peer, error) {
-	engine, err := headrace.New(config)
-	if err != nil {
-		return nil, nil, err
-	}
-	peer, err := engine.Await(ctx, address, wait)
-	if err != nil {
-		engine.Close()
-		return nil, nil, err
-	}
-	return engine, peer, nil
 }

@@ -84,18 +84,26 @@ Any of --op, --block and --batch chooses one cell instead of the table.`,
 
 func runCells(ctx context.Context, config headrace.Config, address string, wait time.Duration, cells []bench.Cell, asJSON bool) (err error) {
 	if address == "" {
-		child, startErr := bench.StartChild(ctx, config.RDMADevices)
-		if startErr != nil {
-			return startErr
-		}
-		defer func() { err = cmp.Or(child.Close(), err) }() // its death would be the cause
-		address, config.Key = child.Addr, child.Key
+		config.Key = headrace.NewKey()
 	}
-	engine, peer, err := dial(ctx, config, address, wait)
+	engine, err := headrace.New(config)
 	if err != nil {
 		return err
 	}
 	defer engine.Close()
+	if address == "" {
+		child, startErr := bench.StartChild(ctx, config)
+		if startErr != nil {
+			return startErr
+		}
+		defer func() { err = cmp.Or(child.Close(), err) }() // its death would be the cause
+		address = child.Addr
+	}
+	peer, err := engine.Await(ctx, address, wait)
+	if err != nil {
+		return err
+	}
+	defer peer.Close()
 
 	const columns = "%-5s  %8s  %5v  %11s  %10s  %10s  %s"
 	for i, cell := range cells {
@@ -135,7 +143,7 @@ func benchListen(ctx context.Context, config headrace.Config) error {
 	if err != nil {
 		return err
 	}
-	stderr.line("Listening. On a machine with the same key, run:")
+	logs.remark("Listening. On a machine with the same key, run:")
 	if err := stdout.print("headrace bench %s", shellWord(engine.Addr())); err != nil {
 		return err
 	}
@@ -147,8 +155,6 @@ func childCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:    bench.ChildCommand,
 		Hidden: true,
-		RunE: func(_ *cobra.Command, rdmaDevices []string) error {
-			return bench.RunChild(os.Stdin, stdout, rdmaDevices)
-		},
+		RunE:   func(*cobra.Command, []string) error { return bench.RunChild(os.Stdin, stdout) },
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"regexp"
 	"strconv"
@@ -61,20 +60,6 @@ func (c *console) isScreen() bool {
 	return err == nil && width > 0 && height > 1 && os.Getenv("TERM") != "dumb"
 }
 
-// logger leaves out the time for someone who is watching.
-func (c *console) logger() *slog.Logger {
-	var opts slog.HandlerOptions
-	if c.isScreen() {
-		opts.ReplaceAttr = func(_ []string, attr slog.Attr) slog.Attr {
-			if attr.Key == slog.TimeKey {
-				return slog.Attr{}
-			}
-			return attr
-		}
-	}
-	return slog.New(slog.NewTextHandler(c, &opts))
-}
-
 // print writes exactly one line, whatever the names in it hold.
 func (c *console) print(format string, args ...any) error {
 	_, err := io.WriteString(c, printable(fmt.Sprintf(format, args...))+"\n")
@@ -84,15 +69,16 @@ func (c *console) print(format string, args ...any) error {
 // line is print for remarks, whose loss is no reason to fail.
 func (c *console) line(format string, args ...any) { _ = c.print(format, args...) }
 
-// json also escapes the controls past ASCII, which the encoder lets through.
-func (c *console) json(result any) error {
-	encoded, err := json.Marshal(result)
-	if err != nil {
-		return err
-	}
+func (c *console) json(result any) error { return json.NewEncoder(inertJSON{c}).Encode(result) }
+
+// inertJSON escapes the controls past ASCII, which JSON encoders let through. Each
+// write must be whole lines.
+type inertJSON struct{ io.Writer }
+
+func (w inertJSON) Write(lines []byte) (int, error) {
 	var out []byte
-	for _, r := range string(encoded) {
-		if strconv.IsGraphic(r) {
+	for _, r := range string(lines) {
+		if strconv.IsGraphic(r) || r == '\n' {
 			out = utf8.AppendRune(out, r)
 			continue
 		}
@@ -100,8 +86,10 @@ func (c *console) json(result any) error {
 			out = fmt.Appendf(out, `\u%04x`, unit)
 		}
 	}
-	_, err = c.Write(append(out, '\n'))
-	return err
+	if _, err := w.Writer.Write(out); err != nil {
+		return 0, err
+	}
+	return len(lines), nil
 }
 
 // printable escapes whatever a terminal might act on.

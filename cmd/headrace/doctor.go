@@ -21,7 +21,8 @@ func doctorCommand() *cobra.Command {
 		Use:   "doctor [HOST:PORT]",
 		Short: "Test what works, and say how to mend the rest",
 		Long: `Test each transport with real bytes between two processes on this host, and say
-how to mend what fails. With an address, probe the paths to the engine there.
+how to mend what fails. With an address, probe each path and RDMA rail to the
+engine there.
 
 Absent hardware is a failure only if --transport or --rdma-devices asks for it.`,
 		Args:              takes(0, 1, "at most one address"),
@@ -44,7 +45,7 @@ Absent hardware is a failure only if --transport or --rdma-devices asks for it.`
 			if *asJSON {
 				printErr = stdout.json(check)
 			} else {
-				printErr = stdout.print("%-7s  %-20s  %s", check.Status, check.Name, check.Detail)
+				printErr = stdout.print("%-7s  %-25s  %s", check.Status, check.Name, check.Detail)
 			}
 		})
 		if err == nil && len(failed) > 0 {
@@ -56,15 +57,11 @@ Absent hardware is a failure only if --transport or --rdma-devices asks for it.`
 }
 
 func examine(ctx context.Context, config headrace.Config, address string, wait time.Duration, report func(doctor.Check)) error {
-	config.Logger = slog.New(slog.DiscardHandler) // the report says all that the log would
+	if !config.Logger.Enabled(ctx, slog.LevelDebug) {
+		config.Logger = slog.New(slog.DiscardHandler) // the report says all that the log would
+	}
 	if address == "" {
 		return doctor.Host(ctx, config, report)
 	}
-	engine, peer, err := dial(ctx, config, address, wait)
-	if err != nil {
-		return err
-	}
-	defer engine.Close()
-	doctor.Peer(ctx, config, peer, report)
-	return nil
+	return doctor.Peer(ctx, config, address, wait, report)
 }

@@ -62,7 +62,7 @@ func newShell(t *testing.T) shell {
 	home := t.TempDir()
 	return shell{t: t, binary: binary, dir: t.TempDir(), env: []string{
 		asCommandEnv + "=1", "HEADRACE_KEY=" + testKey, "HOME=" + home, "TMPDIR=" + home, "PATH=" + os.Getenv("PATH"),
-		"GORACE=atexit_sleep_ms=0 halt_on_error=1", "GOMAXPROCS=2", "TERM=xterm",
+		"GORACE=atexit_sleep_ms=0 halt_on_error=1", "GOMAXPROCS=2", "TERM=xterm", "AWS_EC2_METADATA_DISABLED=true",
 	}}
 }
 
@@ -86,8 +86,12 @@ func (s shell) reading(input string) shell {
 func (s shell) eitherWay(option, value string, test func(s shell, flag ...string)) {
 	s.t.Helper()
 	s.t.Run("--"+option+"="+value, func(t *testing.T) { test(s.in(t), "--"+option+"="+value) })
-	variable := "HEADRACE_" + strings.ToUpper(strings.ReplaceAll(option, "-", "_")) + "=" + value
+	variable := variableOf(option) + "=" + value
 	s.t.Run(variable, func(t *testing.T) { test(s.in(t).with(variable)) })
+}
+
+func variableOf(option string) string {
+	return "HEADRACE_" + strings.ToUpper(strings.ReplaceAll(option, "-", "_"))
 }
 
 // A transcript is what a process has written so far.
@@ -159,7 +163,7 @@ func (s shell) fails(status int, pattern string, args ...string) *process {
 }
 
 // progressLines are what a slow machine adds to standard error.
-const progressLines = `(?:(?:connecting|listing|hashing|transferring|committing|done)\b.*\n)*`
+const progressLines = `(?:(?:connecting|listing|waiting|hashing|transferring|committing|done)\b.*\n)*`
 
 func (p *process) exits(status int) *process {
 	p.t.Helper()
@@ -209,11 +213,18 @@ func (s shell) serve(args ...string) *process {
 // A record is a line of JSON. It is a map so that the tests pin the fields' names.
 type record map[string]any
 
-func (p *process) records() (records []record) {
+func (p *process) records() []record {
 	p.t.Helper()
-	for line := range strings.Lines(p.stdout.String()) {
+	return p.parse(p.stdout)
+}
+
+func (p *process) parse(output *transcript) (records []record) {
+	p.t.Helper()
+	for line := range strings.Lines(output.String()) {
 		var r record
-		check(p.t, json.Unmarshal([]byte(line), &r))
+		if err := json.Unmarshal([]byte(line), &r); err != nil {
+			p.t.Fatalf("%q is not JSON: %v", line, err)
+		}
 		records = append(records, r)
 	}
 	return records

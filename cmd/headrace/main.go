@@ -38,10 +38,10 @@ func run() int {
 		return 0
 	}
 	if _, misuse := errors.AsType[usageError](err); misuse || !accepted {
-		stderr.line("headrace: %v (see `%s --help`)", err, cmd.CommandPath())
+		logs.failure(fmt.Sprintf("%v (see `%s --help`)", err, cmd.CommandPath()))
 		return exitUsage
 	}
-	stderr.line("headrace: %s", explain(ctx, cmd, err))
+	logs.failure(explain(ctx, cmd, err))
 	return exitFailure
 }
 

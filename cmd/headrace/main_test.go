@@ -31,6 +31,8 @@ func TestWrongCalls(t *testing.T) {
 		"pull ./a b --timeout 0":                  `--timeout.* above 0`,
 		"pull ./a b --wait -1s":                   `--wait.* use a time such as`,
 		"pull ./a b --expect main":                `"main" is not a version id`,
+		"pull ./a b --log-level loud":             `--log-level.* debug, info, warn, error`,
+		"pull ./a b --log-format xml":             `--log-format.* text, json`,
 		"bench --block 4K":                        `write KB or KiB`,
 		"bench --block 9GiB":                      `limit of 8(\.0)? GiB`,
 		"bench --batch 65537":                     `1 to 65536 blocks`,

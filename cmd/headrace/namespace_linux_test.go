@@ -77,3 +77,16 @@ func TestDefaultPortAndALateServer(t *testing.T) {
 	sh.start("bench", "--listen").address()
 	sh.benches(record{"block": 8}, "127.0.0.1", "--block=8", "--duration=0")
 }
+
+func TestDoctorNamesEFAAsTCPOnly(t *testing.T) {
+	if !isolated(t) {
+		return
+	}
+	check(t, unix.Mount("tmpfs", "/sys/class", "tmpfs", 0, ""))
+	check(t, os.MkdirAll("/sys/class/infiniband/efa_0", 0o755))
+	check(t, os.WriteFile("/sys/class/infiniband/efa_0/node_type", []byte("7: unspecified\n"), 0o644))
+	sh, server := servedTree(t)
+	want := map[string]string{"device efa_0": `absent: .*for TCP only$`, "rdma": `absent: .*efa_0: .*for TCP only$`, "memlock": notChecked}
+	sh.succeeds("doctor", "--json").finds(want)
+	sh.succeeds("doctor", "--json", server.address()).finds(want)
+}

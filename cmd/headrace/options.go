@@ -31,7 +31,7 @@ func readEnvironment(flags *pflag.FlagSet) (err error) {
 		if list, ok := flag.Value.(pflag.SliceValue); ok {
 			err = list.Replace(splitList(text))
 		} else if err = flag.Value.Set(text); err != nil && flag.Value.Type() == "bool" {
-			err = errors.New("use true or false")
+			err = errNotASwitch
 		}
 		if err != nil {
 			err = fmt.Errorf("invalid value %q in %s: %w", text, name, err)
@@ -105,6 +105,37 @@ func choice[T any](cmd *cobra.Command, target *T, name, kind, initial, usage str
 	}, name, kind, initial, usage)
 }
 
+// listApart gives the options that add adds a section of their own in the help.
+func listApart(cmd *cobra.Command, heading string, add func()) {
+	flags, common, apart := cmd.Flags(), new(pflag.FlagSet), pflag.NewFlagSet(heading, pflag.ContinueOnError)
+	common.AddFlagSet(flags)
+	add()
+	flags.VisitAll(func(flag *pflag.Flag) {
+		if common.Lookup(flag.Name) == nil {
+			apart.AddFlag(flag)
+		}
+	})
+	usage := cmd.UsageFunc()
+	cmd.SetUsageFunc(func(cmd *cobra.Command) error {
+		section := apart.FlagUsages()
+		apart.VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
+		defer apart.VisitAll(func(flag *pflag.Flag) { flag.Hidden = false })
+		err := usage(cmd)
+		cmd.Printf("\n%s:\n%s", heading, section)
+		return err
+	})
+}
+
+var errNotASwitch = errors.New("use true or false")
+
+func parseSwitch(text string) (bool, error) {
+	on, err := strconv.ParseBool(text)
+	if err != nil {
+		return false, errNotASwitch
+	}
+	return on, nil
+}
+
 // parseDuration takes a bare number as seconds.
 func parseDuration(text string) (time.Duration, error) {
 	if _, err := strconv.ParseFloat(text, 64); err == nil {
@@ -149,12 +180,14 @@ func parseCount(text string) (int, error) {
 
 // engineOptions adds the options of every command that has an engine.
 func engineOptions(cmd *cobra.Command, config *headrace.Config) {
-	config.Logger = stderr.logger()
+	logOptions(cmd, config)
 	choice(cmd, &config.Encrypt, "encrypt", "auto|always|never", "auto", "when to use TLS; auto encrypts TCP that leaves the host")
 	option(cmd, &config.RDMADevices, func(text string) ([]string, error) {
 		return append(config.RDMADevices, splitList(text)...), nil
 	}, "rdma-devices", "A,B", "", "the RDMA devices to use (default all usable ones)")
 	option(cmd, &config.Timeout, parseTimeout, "timeout", "TIME", headrace.DefaultTimeout.String(), "how long to go without progress")
+	config.RDMA = new(headrace.DefaultRDMATuning())
+	listApart(cmd, "RDMA tuning, which docs/rdma.md explains", func() { tuningOptions(cmd, config.RDMA) })
 }
 
 // dialOptions adds the options of a command that connects.

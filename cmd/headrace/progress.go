@@ -37,14 +37,19 @@ func (m *meter) describe(s status) string {
 }
 
 // withProgress shows how work goes on while it runs: as a bar on a terminal, and
-// as lines elsewhere. It returns as soon as the work does.
+// as lines or log records elsewhere. It returns as soon as the work does.
 func withProgress(poll func() status, work func() error) error {
+	if logs.quiet() {
+		return work()
+	}
 	finished := make(chan struct{})
 	var display sync.WaitGroup
 	defer display.Wait()
 	defer close(finished)
 	show := showLines
-	if stderr.isScreen() {
+	if logs.isJSON() {
+		show = showRecords
+	} else if stderr.isScreen() {
 		show = showBar
 	}
 	m := &meter{time.Now()}
@@ -67,6 +72,13 @@ func showLines(poll func() status, m *meter, finished <-chan struct{}) {
 	every(lineInterval, finished, func() {
 		s := poll()
 		stderr.line("%s%s", s.doing, m.describe(s))
+	})
+}
+
+func showRecords(poll func() status, _ *meter, finished <-chan struct{}) {
+	every(lineInterval, finished, func() {
+		s := poll()
+		logs.logger.Info("progress", "phase", s.doing, "done_bytes", s.done, "total_bytes", s.total)
 	})
 }
 

@@ -72,7 +72,7 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 		}
 		defer engine.Close()
 	} else if config.Transport != headrace.Auto {
-		stderr.line("%s is a local path, so --transport and --encrypt do not apply", sources[0])
+		logs.remark("%s is a local path, so --transport and --encrypt do not apply", sources[0])
 	}
 	opts.Timeout, opts.Logger, opts.Progress = config.Timeout, config.Logger, new(dispatch.Progress)
 	err = withProgress(func() status {

@@ -50,7 +50,7 @@ func serve(ctx context.Context, config headrace.Config, path string, opts dispat
 		return err
 	}
 	defer server.Close()
-	stderr.line("Serving %s. On a machine with the same key, run:", path)
+	logs.remark("Serving %s. On a machine with the same key, run:", path)
 	if err := stdout.print("headrace pull %s DEST", shellWord(engine.Addr())); err != nil {
 		return err
 	}
@@ -69,7 +69,7 @@ func serve(ctx context.Context, config headrace.Config, path string, opts dispat
 		return err
 	}
 	p := server.Progress()
-	stderr.line("Hashed %s, %s; version %s", formatFiles(p.Files), formatSize(p.Bytes), p.Version)
+	logs.remark("Hashed %s, %s; version %s", formatFiles(p.Files), formatSize(p.Bytes), p.Version)
 	<-ctx.Done()
 	return nil
 }

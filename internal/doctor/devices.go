@@ -1,34 +1,44 @@
 package doctor
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/headrace/headrace/internal/transport/rdma"
+	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/internal/verbs"
 )
 
-// checkDevices describes the ports, or those of the named devices. Whether RDMA
-// as a whole is absent or broken is for the self-test to say.
-func checkDevices(names []string, report func(Check)) {
-	fabric, _ := rdma.New(rdma.Config{Tuning: rdma.DefaultTuning}) // the defaults are never refused
-	defer fabric.Close()
-	ports := fabric.Devices()
-	if len(ports) == 0 {
+// checkDevices describes the ports that config allows. Whether RDMA as a whole is
+// absent or broken is for a probe to say.
+func checkDevices(config headrace.Config, engine *headrace.Engine, report func(Check)) {
+	if config.Encrypt == headrace.EncryptAlways || !allows(config, headrace.RDMA) {
 		return
 	}
-	for _, p := range ports {
-		switch name := "device " + p.Name; {
-		case len(names) > 0 && !slices.Contains(names, p.Name):
-		case p.Err != nil:
-			report(Check{name, Warning, p.Err.Error()})
-		default:
-			report(Check{name, OK, fmt.Sprintf("port %d is %s: %s, MTU %d, GID %s", p.Port, p.State, p.LinkLayer, p.MTU, p.GID)})
-		}
+	ports := engine.RDMAPorts()
+	for _, port := range ports {
+		report(checkPort(port))
 	}
-	report(checkMemlock(verbs.LockLimit()))
+	if slices.ContainsFunc(ports, func(p headrace.RDMAPort) bool { return !errors.Is(p.Err, verbs.ErrNoRC) }) {
+		report(checkMemlock(verbs.LockLimit()))
+	}
+}
+
+func checkPort(p headrace.RDMAPort) Check {
+	name := "device " + p.Name
+	switch {
+	case errors.Is(p.Err, verbs.ErrNoRC): // there is nothing to mend
+		return Check{name, Absent, p.Err.Error()}
+	case p.Err != nil:
+		return Check{name, Warning, p.Err.Error()}
+	}
+	detail := fmt.Sprintf("port %d is %s: %s, MTU %d, GID %s", p.Port, p.State, p.LinkLayer, p.MTU, p.GID)
+	if p.Standby {
+		detail += "; it stands by, since others are nearer"
+	}
+	return Check{name, OK, detail}
 }
 
 func checkMemlock(limit int64) Check {

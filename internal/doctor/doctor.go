@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/headrace/headrace"
 )
@@ -34,26 +35,68 @@ type Check struct {
 // between this process and a second. It reports each finding as it is made.
 func Host(ctx context.Context, config headrace.Config, report func(Check)) error {
 	report(checkKey())
-	if config.Encrypt != headrace.EncryptAlways && (config.Transport == headrace.Auto || config.Transport == headrace.RDMA) {
-		checkDevices(config.RDMADevices, report)
+	config.Key = headrace.NewKey() // the self-test needs no cluster key
+	engine, err := headrace.New(config)
+	if err != nil {
+		return err
+	}
+	checkDevices(config, engine, report)
+	if err := engine.Close(); err != nil {
+		return err
 	}
 	return selfTest(ctx, config, report)
 }
 
-// Peer reports which paths reach an engine, whatever it serves.
-func Peer(ctx context.Context, config headrace.Config, peer *headrace.Peer, report func(Check)) {
+// Peer reports which paths and rails reach the engine at address, whatever it
+// serves. It gives that engine as long as wait to come up.
+func Peer(ctx context.Context, config headrace.Config, address string, wait time.Duration, report func(Check)) error {
+	engine, err := headrace.New(config)
+	if err != nil {
+		return err
+	}
+	defer engine.Close()
+	peer, err := engine.Await(ctx, address, wait)
+	if err != nil {
+		return err
+	}
 	report(Check{"connection", OK, fmt.Sprintf("%s has the same key and speaks protocol %v", peer.Addr(), peer.Version())})
-	for _, path := range peer.Paths(ctx) {
-		switch {
-		case !allows(config, path.Transport):
-		case path.Err != nil:
-			report(unusable(config, path))
-		case path.Encrypted:
-			report(Check{path.Transport.String(), OK, "a probe crossed, encrypted"})
-		default:
-			report(Check{path.Transport.String(), OK, "a probe crossed, not encrypted"})
+	checkDevices(config, engine, report)
+	paths := peer.Paths(ctx)
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	for _, path := range paths {
+		if !allows(config, path.Transport) {
+			continue
+		}
+		report(checkPath(config, path))
+		for _, rail := range path.Rails {
+			report(checkRail(rail))
 		}
 	}
+	return nil
+}
+
+func checkPath(config headrace.Config, path headrace.Path) Check {
+	switch {
+	case path.Err != nil:
+		return unusable(config, path)
+	case path.Encrypted:
+		return Check{path.Transport.String(), OK, "a probe crossed, encrypted"}
+	}
+	return Check{path.Transport.String(), OK, "a probe crossed, not encrypted"}
+}
+
+// checkRail only warns, since the path's own check fails if no rail works.
+func checkRail(rail headrace.Rail) Check {
+	name := fmt.Sprintf("rail %s to %s", cmp.Or(rail.Local, "?"), cmp.Or(rail.Remote, "?"))
+	switch {
+	case rail.Err != nil:
+		return Check{name, Warning, reason(rail.Err)}
+	case rail.Standby:
+		return Check{name, OK, "a probe crossed; it stands by while a nearer rail works"}
+	}
+	return Check{name, OK, "a probe crossed"}
 }
 
 func allows(config headrace.Config, t headrace.Transport) bool {
@@ -63,15 +106,20 @@ func allows(config headrace.Config, t headrace.Transport) bool {
 // unusable describes a path that does not work. One that the hardware or the
 // placement rules out is a failure only if the user asked for it.
 func unusable(config headrace.Config, path headrace.Path) Check {
-	check := Check{path.Transport.String(), Failed, path.Err.Error()}
+	check := Check{path.Transport.String(), Failed, reason(path.Err)}
 	required := config.Transport == path.Transport || path.Transport == headrace.RDMA && len(config.RDMADevices) > 0
-	if cause, ok := errors.AsType[*headrace.PathError](path.Err); ok {
-		check.Detail = cause.Err.Error()
-		if cause.Absent && !required {
-			check.Status = Absent
-		}
+	if cause, ok := errors.AsType[*headrace.PathError](path.Err); ok && cause.Absent && !required {
+		check.Status = Absent
 	}
 	return check
+}
+
+// reason leaves out the transport, which a check's name gives.
+func reason(err error) string {
+	if cause, ok := errors.AsType[*headrace.PathError](err); ok {
+		err = cause.Err
+	}
+	return err.Error()
 }
 
 func checkKey() Check {

@@ -39,12 +39,11 @@ var (
 )
 
 func selfTest(ctx context.Context, config headrace.Config, report func(Check)) (err error) {
-	child, err := bench.StartChild(ctx, config.RDMADevices)
+	child, err := bench.StartChild(ctx, config)
 	if err != nil {
 		return err
 	}
 	defer func() { err = cmp.Or(child.Close(), err) }() // its death would be the cause
-	config.Key = child.Key
 
 	if config.Encrypt != headrace.EncryptAlways {
 		if err := runTrials(ctx, config, child.Addr, plainTrials, report); err != nil {
