@@ -1,6 +1,8 @@
 package main
 
 import (
+	"errors"
+	"net"
 	"strconv"
 	"strings"
 
@@ -13,6 +15,15 @@ func parseListen(text string) (string, error) {
 		text = ":" + text
 	}
 	return headrace.ParseAddress(text)
+}
+
+// parseMetrics has no default port, since the engine's is taken.
+func parseMetrics(text string) (string, error) {
+	address, err := parseListen(text)
+	if _, port, _ := net.SplitHostPort(address); err == nil && !strings.HasSuffix(":"+text, ":"+port) {
+		err = errors.New("give a port, as in :9400 or 127.0.0.1:9400")
+	}
+	return address, err
 }
 
 // parseAdvertise leaves a missing port for the engine, which knows the real one.

@@ -17,6 +17,8 @@ type usageError struct{ error }
 
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
+var errMetrics = errors.New("metrics")
+
 // explain words a failure, with the remedy where that is an option or a command.
 func explain(ctx context.Context, cmd *cobra.Command, err error) string {
 	var remedy string
@@ -31,6 +33,10 @@ func explain(ctx context.Context, cmd *cobra.Command, err error) string {
 		remedy = "copy the other machine's with `ssh HOST headrace key | headrace key --set`"
 	case errors.Is(err, syscall.ECONNREFUSED):
 		remedy = "check that the other end is running, or give it time with --wait"
+	case cmd.Name() == "pull" && (errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)):
+		remedy = "make room, and the same command resumes the pull"
+	case errors.Is(err, errMetrics):
+		remedy = "choose another address with --metrics"
 	case errors.Is(err, syscall.EADDRINUSE):
 		remedy = "stop what listens there, or choose another port with --listen"
 	default:

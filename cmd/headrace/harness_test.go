@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -15,6 +16,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -53,6 +55,8 @@ type shell struct {
 	dir    string
 	env    []string
 	input  string
+	// through is a command that runs the binary.
+	through []string
 }
 
 func newShell(t *testing.T) shell {
@@ -75,6 +79,22 @@ func (s shell) with(env ...string) shell {
 func (s shell) in(t *testing.T) shell {
 	s.t = t
 	return s
+}
+
+// as runs commands as a user who has no name, no home and no capabilities, and owns
+// only the directory that is returned. It needs root.
+func (s shell) as(uid int) (_ shell, volume string) {
+	s.t.Helper()
+	s.binary = s.path("headrace") // go test's directory is private
+	if _, err := os.Stat(s.binary); err != nil {
+		program, err := os.ReadFile("/proc/self/exe")
+		check(s.t, err)
+		check(s.t, os.WriteFile(s.binary, program, 0o755))
+	}
+	id := strconv.Itoa(uid)
+	check(s.t, errors.Join(os.Chmod(filepath.Dir(s.dir), 0o755), os.Mkdir(s.path(id), 0o755), os.Chown(s.path(id), uid, uid)))
+	s.through = slices.Concat(s.through, []string{"setpriv", "--reuid", id, "--regid", id, "--clear-groups", "--inh-caps=-all", "--bounding-set=-all"})
+	return s.with("HOME=", "TMPDIR="), id
 }
 
 func (s shell) reading(input string) shell {
@@ -125,7 +145,8 @@ func (s shell) prepare(args ...string) *process {
 	p := &process{t: s.t, stdout: new(transcript), stderr: new(transcript), ended: make(chan struct{})}
 	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
 	s.t.Cleanup(cancel)
-	p.cmd = exec.CommandContext(ctx, s.binary, args...)
+	line := slices.Concat(s.through, []string{s.binary}, args)
+	p.cmd = exec.CommandContext(ctx, line[0], line[1:]...)
 	p.cmd.Dir, p.cmd.Env = s.dir, s.env
 	p.cmd.Stdin, p.cmd.Stdout, p.cmd.Stderr = strings.NewReader(s.input), p.stdout, p.stderr
 	return p
@@ -171,6 +192,15 @@ func (p *process) exits(status int) *process {
 		p.t.Fatalf("%q: %v, want %d\nstdout: %s\nstderr: %s", p.cmd.Args[1:], p.cmd.ProcessState, status, p.stdout, p.stderr)
 	}
 	return p
+}
+
+func (p *process) hasEnded() bool {
+	select {
+	case <-p.ended:
+		return true
+	default:
+		return false
+	}
 }
 
 func (p *process) signal(signal os.Signal) *process {
@@ -251,6 +281,16 @@ func check(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
+	}
+}
+
+// until waits for something that no output announces.
+func until(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for began := time.Now(); !done(); time.Sleep(20 * time.Millisecond) {
+		if time.Since(began) > patience/2 {
+			t.Fatalf("gave up waiting for %s", what)
+		}
 	}
 }
 

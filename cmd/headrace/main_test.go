@@ -3,6 +3,7 @@ package main
 import (
 	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -81,6 +82,15 @@ func TestCompletionInBash(t *testing.T) {
 	sh.binary = bash
 	for typed, want := range map[string]string{"se": "serve", "pull --tra": "--transport", "pull --transport r": "rdma", "bench --op w": "write"} {
 		match(t, sh.succeeds(slices.Concat([]string{"-c", script, binary}, strings.Fields(typed))...).stdout, `^`+want+`\n$`)
+	}
+}
+
+func TestTheEngineLinksNoneOfTheCommandsLibraries(t *testing.T) {
+	t.Parallel()
+	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "../..", "../../dispatch").Output()
+	check(t, err)
+	if found := regexp.MustCompile(`(?m)^(net/http|.*/(prometheus|protobuf|spf13|mpb)/.*)$`).FindAll(linked, -1); found != nil {
+		t.Errorf("it links %q", found)
 	}
 }
 

@@ -30,6 +30,7 @@ func TestValues(t *testing.T) {
 		"", "-1", "inf", "1,5s", "9999999999999h")
 	parses(t, parseCount, map[string]int{"1": 1, "1024": 1024}, "", "0", "1.5", "1,024")
 	parses(t, parseListen, map[string]string{"9000": ":9000", "host": "host:7400", "::1": "[::1]:7400", "[::]:0": "[::]:0"}, "", "-1", "a b")
+	parses(t, parseMetrics, map[string]string{"9400": ":9400", "host:7400": "host:7400", "[::1]:0": "[::1]:0"}, "", "true", "10.0.0.1", "::1", "host:")
 }
 
 func FuzzValues(f *testing.F) {

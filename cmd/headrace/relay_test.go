@@ -9,6 +9,7 @@ import (
 )
 
 // A relay is a port forward that can hold a pull still, however fast the machine is.
+// With several servers it is a load balancer, which takes them in turn.
 type relay struct {
 	address string
 	left    atomic.Int64 // bytes that may yet come from the server
@@ -16,7 +17,7 @@ type relay struct {
 	lifted  chan struct{}
 }
 
-func newRelay(t *testing.T, server string, limit int64) *relay {
+func newRelay(t *testing.T, limit int64, servers ...string) *relay {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	check(t, err)
 	r := &relay{address: listener.Addr().String(), lifted: make(chan struct{})}
@@ -29,12 +30,12 @@ func newRelay(t *testing.T, server string, limit int64) *relay {
 		running.Wait()
 	})
 	running.Go(func() {
-		for {
+		for turn := 0; ; turn++ {
 			down, err := listener.Accept()
 			if err != nil {
 				return
 			}
-			up, err := net.Dial("tcp", server)
+			up, err := net.Dial("tcp", servers[turn%len(servers)])
 			if err != nil {
 				down.Close()
 				continue
@@ -62,8 +63,16 @@ func (r *relay) Write(p []byte) (int, error) {
 // stalledPull serves "big", and returns a pull into "dest" that stalls after
 // three quarters of it.
 func (s shell) stalledPull() (args []string, r *relay) {
+	return s.stallingPullFrom(s.serveBig())
+}
+
+func (s shell) serveBig(args ...string) *process {
 	s.write("big/weights.bin", 32<<20)
-	r = newRelay(s.t, s.serve("big").address(), 24<<20)
+	return s.serve(append(args, "big")...)
+}
+
+func (s shell) stallingPullFrom(server *process) (args []string, r *relay) {
+	r = newRelay(s.t, 24<<20, server.address())
 	return []string{"pull", r.address, "dest", "--transport=tcp", "--encrypt=never", "--timeout=5m"}, r
 }
 

@@ -2,17 +2,20 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/internal/metrics"
 )
 
 func serveCommand() *cobra.Command {
 	var config headrace.Config
 	var opts dispatch.ServeOptions
+	var metricsAddress string
 	cmd := &cobra.Command{
 		Use:   "serve SOURCE",
 		Short: "Serve a directory or a file to holders of the key",
@@ -30,16 +33,24 @@ while they are served, and the hashes are kept in the user's cache directory.`,
 				return usageError{err}
 			}
 			opts.Logger = config.Logger
-			return serve(cmd.Context(), config, args[0], opts)
+			return serve(cmd.Context(), config, args[0], opts, metricsAddress)
 		},
 	}
 	engineOptions(cmd, &config)
 	listenOptions(cmd, &config, defaultListen, "where to listen; port 0 takes a free one")
 	treeOptions(cmd, &opts.Filter, &opts.FollowLinks)
+	option(cmd, &metricsAddress, parseMetrics, "metrics", "HOST:PORT", "", "where to answer /metrics and /ready over HTTP (default nowhere)")
 	return cmd
 }
 
-func serve(ctx context.Context, config headrace.Config, path string, opts dispatch.ServeOptions) error {
+func serve(ctx context.Context, config headrace.Config, path string, opts dispatch.ServeOptions, metricsAddress string) (err error) {
+	var endpoint *metrics.Endpoint
+	if metricsAddress != "" {
+		if endpoint, err = metrics.Listen(metricsAddress, config.Logger); err != nil {
+			return fmt.Errorf("%w: %w", errMetrics, err)
+		}
+		defer endpoint.Close() // last, so that it says 503 while the rest stops
+	}
 	engine, err := headrace.New(config)
 	if err != nil {
 		return err
@@ -50,6 +61,10 @@ func serve(ctx context.Context, config headrace.Config, path string, opts dispat
 		return err
 	}
 	defer server.Close()
+	if endpoint != nil {
+		endpoint.Start(engine, server)
+		logs.remark("Metrics are at http://%[1]s/metrics, and readiness at http://%[1]s/ready", endpoint.Addr())
+	}
 	logs.remark("Serving %s. On a machine with the same key, run:", path)
 	if err := stdout.print("headrace pull %s DEST", shellWord(engine.Addr())); err != nil {
 		return err
