@@ -87,6 +87,9 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 
 func describePull(r dispatch.Result) string {
 	tree := fmt.Sprintf("%s, %s", formatFiles(r.Files), formatSize(r.Bytes))
+	if r.Bytes == 0 { // that nothing moved does not mean that nothing was made
+		return fmt.Sprintf("Pulled %s; version %s", tree, r.Version)
+	}
 	if r.FetchedBytes == 0 {
 		return fmt.Sprintf("Up to date: %s, nothing to move; version %s", tree, r.Version)
 	}

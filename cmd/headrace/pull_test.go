@@ -48,6 +48,15 @@ func TestPullTree(t *testing.T) {
 	sh.same("tree/tokenizer", "part")
 }
 
+func TestPullOfOnlyEmptyFiles(t *testing.T) {
+	t.Parallel()
+	sh := newShell(t)
+	sh.write("tree/a", 0)
+	sh.write("tree/b", 0)
+	match(t, sh.succeeds("pull", sh.serve("tree").address(), "dest").stdout, `^Pulled 2 files, 0 B; version \w{64}\n$`)
+	sh.same("tree", "dest")
+}
+
 func TestPullJSON(t *testing.T) {
 	t.Parallel()
 	sh, server := servedTree(t)
