@@ -1,6 +1,7 @@
 package main
 
 import (
+	"net/http"
 	"os"
 	"os/exec"
 	"strings"
@@ -32,6 +33,10 @@ func isolated(t *testing.T) bool {
 		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
 		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
 	}
+	if os.Geteuid() == 0 { // which may bring the other users along
+		all := []syscall.SysProcIDMap{{Size: 1 << 16}}
+		cmd.SysProcAttr.UidMappings, cmd.SysProcAttr.GidMappings, cmd.SysProcAttr.GidMappingsEnableSetgroups = all, all, true
+	}
 	output, err := cmd.CombinedOutput()
 	need(t, cmd.ProcessState != nil, "user namespaces")
 	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
@@ -57,6 +62,39 @@ func TestFullDisk(t *testing.T) {
 	check(t, unix.Mount("tmpfs", disk, "tmpfs", unix.MS_REMOUNT, "size=16m"))
 	sh.succeeds("pull", server.address(), disk+"/dest")
 	sh.same("tree", disk+"/dest")
+}
+
+func TestAnyUserWithNoHomeAndAReadOnlyRoot(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can become another user")
+	}
+	if !isolated(t) {
+		return
+	}
+	check(t, unix.MountSetattr(unix.AT_FDCWD, "/", unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
+	check(t, unix.Mount("tmpfs", os.TempDir(), "tmpfs", 0, "mode=755")) // only for the test itself to write
+	sh := newShell(t).with("HEADRACE_KEY=")
+	sh.writeTree()
+	check(t, os.Chmod(sh.path("tree/config.json"), 0o644))
+	check(t, os.WriteFile(sh.path("secret"), []byte(testKey+"\n"), 0o444))
+	source, _ := sh.as(1001)
+	puller, volume := sh.as(1002)
+
+	server := source.with("HEADRACE_KEY_FILE=secret").serve("tree", withMetrics)
+	server.version()
+	server.get("/ready", http.StatusOK)
+	const remedy = `set HEADRACE_KEY or HEADRACE_KEY_FILE`
+	for _, args := range [][]string{{"serve", "tree", "--listen=127.0.0.1:0"}, {"pull", server.address(), volume + "/dest"}} {
+		puller.fails(exitFailure, `no place for the cluster key.*`+remedy, args...)
+		puller.with("HOME=/").fails(exitFailure, `read-only file system; `+remedy, args...)
+	}
+	puller = puller.with("HEADRACE_KEY=" + testKey)
+	for _, transport := range []string{"auto", "tcp"} {
+		puller.succeeds("pull", server.address(), volume+"/"+transport, "--transport", transport)
+		sh.same("tree", volume+"/"+transport)
+	}
+	puller.fails(exitFailure, `permission denied`, "pull", server.address(), "dest")
+	server.signal(syscall.SIGTERM).exits(0)
 }
 
 func TestDefaultPortAndALateServer(t *testing.T) {
