@@ -64,6 +64,7 @@ func startForward(t *testing.T, targets ...string) *forward {
 				_ = near.Close()
 				continue
 			}
+			context.AfterFunc(t.Context(), func() { _ = near.Close() })
 			running.Go(func() { relay(far, near) })
 			running.Go(func() { relay(near, io.TeeReader(far, &f.seen)) })
 		}

@@ -212,7 +212,7 @@ func TestChoicesBetweenHosts(t *testing.T) {
 		"near a NUMA node":        {gpuServer(1), gpuServer(2), near("NUMA:1"), nil, straight(4, 7)},
 		"the GPU's own NIC is down, so its socket's serve": {
 			unplugged, gpuServer(1), near("0000:83:00.0"), nil,
-			straight(4, 6),
+			append(straight(4, 6), "mlx5_6 gid 3 > mlx5_7 gid 3"), // in case the rails are routed
 		},
 		"a port that is down keeps its rail": {
 			near: unplugged, far: withNICs("mlx5_", 0, roce("fe80::1", "10.0.0.9")),
