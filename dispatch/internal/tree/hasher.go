@@ -7,7 +7,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-	"weak"
 
 	"github.com/headrace/headrace/dispatch/internal/fsys"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
@@ -43,8 +42,8 @@ type Hasher struct {
 	known   map[blockKey][]manifest.Hash // nil if nothing is remembered
 	pending map[blockKey]chan struct{}
 	unsaved bool
-	// retained is the tree that known was last cut down to.
-	retained weak.Pointer[Tree]
+	// retained is when the tree was listed that known was last cut down to.
+	retained time.Time
 }
 
 // NewHasher returns a hasher. One that remembers reads no block twice, and keeps
@@ -196,14 +195,15 @@ func (h *Hasher) Recheck(ctx context.Context, t *Tree, offset int64) (path strin
 	return t.Listing.Path(index), true
 }
 
-// Retain forgets the blocks that t does not have.
+// Retain forgets the blocks that t does not have, unless it has been given a
+// later tree: a slow pull of the old version must not cost the new one its hashes.
 func (h *Hasher) Retain(t *Tree) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.retained.Value() == t {
+	if !t.listedAt.After(h.retained) {
 		return
 	}
-	h.retained = weak.Make(t)
+	h.retained = t.listedAt
 	kept := make(map[blockKey][]manifest.Hash, len(h.known))
 	for b, ok := t.firstBlock(0); ok; b, ok = t.nextBlock(b) {
 		if hashes, ok := h.known[t.key(b)]; ok {
