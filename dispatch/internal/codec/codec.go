@@ -56,12 +56,16 @@ func (e Encoder) Flush() error { return e.w.Flush() }
 type Decoder struct {
 	r   *bufio.Reader
 	err error
+	// atEnd is the error for too little input.
+	atEnd error
 }
 
 // NewDecoder returns a decoder that reads from r, and may read ahead.
-func NewDecoder(r io.Reader) *Decoder { return &Decoder{r: bufio.NewReaderSize(r, bufferSize)} }
+func NewDecoder(r io.Reader) *Decoder {
+	return &Decoder{r: bufio.NewReaderSize(r, bufferSize), atEnd: io.ErrUnexpectedEOF}
+}
 
-// Err returns the first error. An end of input is io.ErrUnexpectedEOF.
+// Err returns the first error. The end of a stream is io.ErrUnexpectedEOF.
 func (d *Decoder) Err() error { return d.err }
 
 // Fail records that the input is malformed, unless there is an error already.
@@ -72,8 +76,8 @@ func (d *Decoder) Fail(format string, args ...any) {
 }
 
 func (d *Decoder) check(err error) {
-	if errors.Is(err, io.EOF) {
-		err = io.ErrUnexpectedEOF
+	if errors.Is(err, io.EOF) || err == io.ErrUnexpectedEOF { //nolint:errorlint // a wrapped one names a lost connection
+		err = d.atEnd
 	}
 	d.err = err
 }

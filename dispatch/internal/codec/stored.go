@@ -54,6 +54,7 @@ func (f Format) Open(file *os.File) (*Decoder, error) {
 		return nil, err
 	}
 	d := NewDecoder(io.NewSectionReader(file, 0, size))
+	d.atEnd = fmt.Errorf("%w: it ends early", ErrMalformed)
 	if !bytes.Equal(stored, checksum.Sum(nil)) {
 		d.Fail("the checksum is wrong")
 	}

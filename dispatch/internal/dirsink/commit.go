@@ -202,14 +202,9 @@ func (h *home) finishCommit(logger *slog.Logger) (damaged bool, _ error) {
 	if err == nil {
 		err = h.lease.Renew() // so the journal is not that of a later holder
 	}
-	var entries []manifest.Entry
-	var actions []action
-	var version, aside string
+	var t *table
 	if err == nil {
-		version, aside, err = readTable(journal, journalTable, func(entry manifest.Entry, todo action) error {
-			entries, actions = append(entries, entry), append(actions, todo)
-			return nil
-		})
+		t, err = loadTable(journal, journalTable)
 	}
 	switch {
 	case errors.Is(err, unix.ENOENT): // the table has become the record
@@ -220,9 +215,7 @@ func (h *home) finishCommit(logger *slog.Logger) (damaged bool, _ error) {
 	case err != nil:
 		return false, fsys.PathError("read the journal of", h.path, err)
 	}
-	logger.Info("finishing the commit of an earlier pull", "dest", h.path, "version", version)
-	t := newTable(entries)
-	t.aside, t.actions = aside, actions
+	logger.Info("finishing the commit of an earlier pull", "dest", h.path, "version", t.version)
 	return false, h.apply(t, journal, logger)
 }
 

@@ -108,6 +108,22 @@ func (t *table) store(dir int, name string) (*os.File, error) {
 	return file, nil
 }
 
+// loadTable returns what store wrote.
+func loadTable(dir int, name string) (*table, error) {
+	var entries []manifest.Entry
+	var actions []action
+	version, aside, err := readTable(dir, name, func(entry manifest.Entry, todo action) error {
+		entries, actions = append(entries, entry), append(actions, todo)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	t := newTable(entries)
+	t.version, t.aside, t.actions = version, aside, actions
+	return t, nil
+}
+
 // readTable calls visit for each entry of a stored table, in order. A parent
 // that it names is a directory.
 func readTable(dir int, name string, visit func(manifest.Entry, action) error) (version, aside string, _ error) {
