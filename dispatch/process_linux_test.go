@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -40,6 +41,8 @@ type job struct {
 	Threads      int
 	// Fake gives system calls a result without making them.
 	Fake map[uint32]unix.Errno
+	// Hang lists system calls that never return. It cannot be used with Step.
+	Hang []uint32
 	// Signal is sent to the process as it makes its Step-th call that changes a file.
 	Signal unix.Signal
 	Step   int
@@ -48,11 +51,12 @@ type job struct {
 // A report is a line of a child's output.
 type report struct {
 	Addr     string
+	Stats    dispatch.ServeStats
 	Progress dispatch.Snapshot
 	Result   dispatch.Result
 	Error    string
 	Ended    bool
-	// BytesRead and PeakMemory come with the last line.
+	// BytesRead and PeakMemory come with a pull's last line.
 	BytesRead, PeakMemory int64
 }
 
@@ -91,15 +95,16 @@ func (j job) run(out *json.Encoder) {
 		s, err := dispatch.Serve(engine, j.Serve, dispatch.ServeOptions{})
 		must(err)
 		must(s.Ready(context.Background()))
-		must(out.Encode(report{Addr: engine.Addr()}))
-		select {}
+		for ; ; time.Sleep(100 * time.Millisecond) {
+			must(out.Encode(report{Addr: engine.Addr(), Stats: s.Stats(), PeakMemory: peakMemory()}))
+		}
 	}
 	j.Options.Progress = new(dispatch.Progress)
 	ended := make(chan report)
 	go func() {
 		result, err := pullWith(context.Background(), engine, j.Source, j.Dest, j.Options)
 		last := report{Result: result, Progress: j.Options.Progress.Snapshot(), Ended: true}
-		last.BytesRead, last.PeakMemory = procNumber("self/io", "rchar"), peakMemory("self")
+		last.BytesRead, last.PeakMemory = procNumber("io", "rchar"), peakMemory()
 		if err != nil {
 			last.Error = err.Error()
 		}
@@ -118,14 +123,22 @@ func (j job) run(out *json.Encoder) {
 
 // procNumber is 0 if the file cannot be read, as by a process that has changed its user.
 func procNumber(file, field string) (number int64) {
-	text, _ := os.ReadFile("/proc/" + file)
+	text, _ := os.ReadFile("/proc/self/" + file)
 	_, rest, _ := strings.Cut(string(text), field+":")
 	_, _ = fmt.Sscan(rest, &number)
 	return number
 }
 
-// peakMemory is not getrusage's figure, which counts what the parent had at the fork.
-func peakMemory(process string) int64 { return procNumber(process+"/status", "VmHWM") << 10 }
+// peakMemory is the peak of resident memory. The race detector multiplies that,
+// so with it this is all that the Go runtime has taken from the system.
+func peakMemory() int64 {
+	if build, ok := debug.ReadBuildInfo(); ok && slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		var memory runtime.MemStats
+		runtime.ReadMemStats(&memory)
+		return int64(memory.Sys)
+	}
+	return procNumber("status", "VmHWM") << 10
+}
 
 var changingCalls = []uint32{
 	unix.SYS_MKDIRAT, unix.SYS_RENAMEAT, unix.SYS_RENAMEAT2, unix.SYS_UNLINKAT, unix.SYS_LINKAT, unix.SYS_PWRITE64, unix.SYS_FCHMOD, unix.SYS_UTIMENSAT,
@@ -141,11 +154,13 @@ func (j job) filterCalls() {
 		answer(call, unix.SECCOMP_RET_ERRNO|uint32(errno))
 	}
 	flags := uintptr(unix.SECCOMP_FILTER_FLAG_TSYNC)
+	held := j.Hang
 	if j.Step > 0 {
+		held = changingCalls
+	}
+	for _, call := range held {
 		flags |= unix.SECCOMP_FILTER_FLAG_TSYNC_ESRCH | unix.SECCOMP_FILTER_FLAG_NEW_LISTENER
-		for _, call := range changingCalls {
-			answer(call, unix.SECCOMP_RET_USER_NOTIF)
-		}
+		answer(call, unix.SECCOMP_RET_USER_NOTIF)
 	}
 	filter = append(filter, unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW})
 	runtime.LockOSThread()

@@ -283,6 +283,20 @@ func TestPortForward(t *testing.T) {
 	}
 }
 
+func TestLoadBalancer(t *testing.T) {
+	tree := files{"a": random(1, 12*mib), "d/b": "b"}
+	var replicas []string
+	for range 3 {
+		replicas = append(replicas, serve(t, tree.write(t)).addr)
+	}
+	balancer := newProxy(t, math.MaxInt64, replicas...)
+	for _, config := range []headrace.Config{{}, {Transport: headrace.TCP}, {Encrypt: headrace.EncryptAlways}} {
+		dest := newDest(t)
+		want(t, "fetched", startPull(t, newEngine(t, config), balancer.addr, dest, options{}).succeeds(t).FetchedBytes, 12*mib+1)
+		wantFiles(t, dest, tree)
+	}
+}
+
 // TestRandomHistories turns one DEST into tree after tree, in which names change their kind.
 func TestRandomHistories(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(-1)) // or a finalizer could hide a leak
