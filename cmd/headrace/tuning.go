@@ -22,7 +22,7 @@ func tuningOptions(cmd *cobra.Command, t *headrace.RDMATuning) {
 	number(&t.CQDepth, "rdma-cq-depth", "the length of each send and completion queue")
 	number(&t.ServiceLevel, "rdma-service-level", "the service level")
 	number(&t.AckTimeout, "rdma-ack-timeout", "wait 4.096 µs × 2^N for an ACK, or for ever if N is 0")
-	number(&t.HopLimit, "rdma-hop-limit", "the hop limit, or on RoCEv2 the IP time to live")
+	number(&t.HopLimit, "rdma-hop-limit", "the hop limit; on RoCEv2, Linux takes the route's instead")
 	number(&t.PKeyIndex, "rdma-pkey-index", "the index of the InfiniBand partition's key")
 	number(&t.RetryCount, "rdma-retry-count", "how often an adapter sends a packet again")
 	number(&t.TrafficClass, "rdma-traffic-class", "the traffic class, or on RoCEv2 the DSCP times 4")
