@@ -39,7 +39,8 @@ func (s *Server) answer(ctx context.Context, stream *headrace.Stream) {
 	out := manifest.NewWriter(stream)
 	working, stopWorking := context.WithCancel(ctx)
 	finish := func(err error) {
-		if stopWorking(); err != nil && ctx.Err() == nil {
+		// A server that is closing gives no reason, so that the puller waits for the next.
+		if stopWorking(); err != nil && ctx.Err() == nil && !s.closed.Load() {
 			s.logger.Warn("a pull could not be served", "peer", stream.Peer().Addr(), "error", err)
 			_ = out.Fail(err)
 		}
