@@ -57,9 +57,19 @@ func TestMountInsideDestIsRefusedBeforeTheCommit(t *testing.T) {
 	if !inMountNamespace(t) {
 		return
 	}
+	old, source := files{"a": "old", "d/b": "old", "z": "old"}, files{"a": "new", "d/b": "new", "z": "new"}.write(t)
+	// A bind mount has the device of its surroundings, and yet no rename crosses it.
+	for _, name := range []string{"d", "z"} {
+		dest := old.write(t)
+		check(t, unix.Mount(dest+"/"+name, dest+"/"+name, "", unix.MS_BIND, ""))
+		t.Cleanup(func() { check(t, unix.Unmount(dest+"/"+name, unix.MNT_DETACH)) })
+		wantError(t, tryPull(t, source, dest, options{}), nil, dest+"/"+name, "another mount")
+		wantFiles(t, dest, old)
+		pull(t, source, dest, options{Filter: dispatch.Filter{Exclude: []string{name}}})
+	}
 	dest := files{"a": "old"}.write(t)
 	mountTmpfs(t, dest+"/d", "size=1m")
-	wantError(t, tryPull(t, files{"a": "new", "d/b": "new"}.write(t), dest, options{}), nil, "another file system")
+	wantError(t, tryPull(t, source, dest, options{}), nil, "another mount")
 	wantFiles(t, dest, files{"a": "old", "d/": ""})
 }
 

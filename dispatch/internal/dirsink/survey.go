@@ -212,7 +212,7 @@ func (v *surveyor) noteDir(index int32, info *fsys.Info) {
 }
 
 func (v *surveyor) noteBlocked(index int32, info *fsys.Info) {
-	if info.Device != v.device || v.blocked[v.table.entry(index).Parent] == errMountPoint { //nolint:errorlint // stored bare
+	if info.Device != v.device || errors.Is(v.blocked[v.table.entry(index).Parent], errMountPoint) || index != 0 && v.isMountPoint(v.cursor, index) {
 		v.blocked[index] = errMountPoint
 	} else if !v.owns(info) {
 		fd, err := v.cursor.Open(v.table.dirs[index])
@@ -225,13 +225,25 @@ func (v *surveyor) noteBlocked(index int32, info *fsys.Info) {
 	}
 }
 
-var errMountPoint = errors.New("it is on another file system than the top of the destination, so one commit cannot cover both")
+var errMountPoint = errors.New("it is on another mount than the top of the destination, so one commit cannot cover both")
+
+func (s *Sink) isMountPoint(dest *fsys.Cursor, index int32) bool {
+	dir, name := s.table.place(index)
+	fd, err := dest.Open(dir)
+	return err == nil && fsys.IsMountPoint(fd, name)
+}
 
 // checkBlocked refuses a commit that could begin and never end.
 func (s *Sink) checkBlocked() error {
-	for i := int32(1); i < s.table.len() && len(s.blocked) > 0; i++ {
-		if parent := s.table.entry(i).Parent; s.table.actions[i]&(install|remove) != 0 && s.blocked[parent] != nil {
-			return s.fail("write to", parent, s.blocked[parent])
+	dest := fsys.NewCursor(s.home.outer, fsys.Search)
+	defer dest.Close()
+	for i := int32(1); i < s.table.len(); i++ {
+		switch entry := s.table.entry(i); {
+		case s.table.actions[i]&(install|remove) == 0:
+		case s.blocked[entry.Parent] != nil:
+			return s.fail("write to", entry.Parent, s.blocked[entry.Parent])
+		case !entry.IsDir && s.isMountPoint(dest, i):
+			return s.fail("replace", i, errMountPoint)
 		}
 	}
 	return nil

@@ -38,6 +38,13 @@ func StartWriteback(fd int) error {
 	return err
 }
 
+// IsMountPoint reports whether something is mounted on a name, even from the same
+// file system. Before Linux 5.8 it is always false.
+func IsMountPoint(dir int, name string) bool {
+	var st unix.Statx_t
+	return unix.Statx(dir, name, unix.AT_SYMLINK_NOFOLLOW|unix.AT_STATX_DONT_SYNC, 0, &st) == nil && st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
+}
+
 // LockScope returns a word that is the same for processes that are sure to see
 // one another's flocks on an open file, or "" if it cannot tell.
 func LockScope(fd int) string {

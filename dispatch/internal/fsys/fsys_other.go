@@ -23,6 +23,9 @@ func SyncAll(int) error { return unix.Sync() }
 // StartWriteback leaves the moment to the system.
 func StartWriteback(int) error { return nil }
 
+// IsMountPoint is false, since here each mount has a device of its own to tell it by.
+func IsMountPoint(int, string) bool { return false }
+
 // LockScope returns a word that is the same for processes that are sure to see
 // one another's flocks on an open file, or "" if it cannot tell.
 func LockScope(fd int) string {
