@@ -71,21 +71,26 @@ func conformance(t *testing.T, p profile) {
 		{"KilledOwner", testKilledOwner},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			before := resources()
-			t.Cleanup(func() {
-				if after := resources(); after != before {
-					t.Errorf("the test began with %s and left %s", before, after)
-				}
-			})
 			ctx, cancel := context.WithTimeout(t.Context(), 5*patience)
 			defer cancel()
-			f := &fixture{T: t, profile: p, ctx: ctx}
-			f.child = startChild(t, p)
-			f.engine = newEngine(t, f.config())
+			f := newFixture(t, ctx, p, patience)
 			f.peer = must(f.engine.Connect(ctx, f.child.address))(t)
 			c.run(f)
 		})
 	}
+}
+
+// newFixture is not connected yet. The test fails if it leaks.
+func newFixture(t *testing.T, ctx context.Context, p profile, timeout time.Duration) *fixture {
+	before := resources()
+	t.Cleanup(func() {
+		if after := resources(); after != before {
+			t.Errorf("the test began with %s and left %s", before, after)
+		}
+	})
+	config := p.config()
+	config.Timeout = timeout
+	return &fixture{T: t, profile: p, ctx: ctx, child: startChild(t, p, loopback), engine: newEngine(t, config)}
 }
 
 // A fixture is an engine here, connected to one in a second process.

@@ -21,55 +21,19 @@ const loopback = "127.0.0.1:0"
 // syncBuffer collects what several goroutines write.
 type syncBuffer struct {
 	sync.Mutex
-	bytes.Buffer
+	strings.Builder
 }
 
 func (b *syncBuffer) Write(p []byte) (int, error) {
 	b.Lock()
 	defer b.Unlock()
-	return b.Buffer.Write(p)
+	return b.Builder.Write(p)
 }
 
 func (b *syncBuffer) text() string {
 	b.Lock()
 	defer b.Unlock()
 	return b.String()
-}
-
-// A forward is a port forward that records what its targets send. With several it
-// is a load balancer, which gives each the next connection in turn.
-type forward struct {
-	address string
-	seen    syncBuffer
-	conns   chan net.Conn // each one accepted
-}
-
-func startForward(t *testing.T, targets ...string) *forward {
-	listener := must(net.Listen("tcp", loopback))(t)
-	f := &forward{address: listener.Addr().String(), conns: make(chan net.Conn, 1000)}
-	var running sync.WaitGroup
-	t.Cleanup(func() {
-		_ = listener.Close()
-		running.Wait()
-	})
-	relay := func(to net.Conn, from io.Reader) {
-		_, _ = io.Copy(to, from)
-		_ = to.Close()
-	}
-	running.Go(func() {
-		for near, err := listener.Accept(); err == nil; near, err = listener.Accept() {
-			f.conns <- near
-			far, err := net.Dial("tcp", targets[0])
-			if targets = append(targets[1:], targets[0]); err != nil {
-				_ = near.Close()
-				continue
-			}
-			context.AfterFunc(t.Context(), func() { _ = near.Close() })
-			running.Go(func() { relay(far, near) })
-			running.Go(func() { relay(near, io.TeeReader(far, &f.seen)) })
-		}
-	})
-	return f
 }
 
 var secret = bytes.Repeat([]byte("weights of an unreleased model "), 100)
@@ -165,11 +129,9 @@ func TestConnectionsAreKeptAndReplacedWhenCut(t *testing.T) {
 	for range 50 {
 		must(read())(t)
 	}
-	if len(tap.conns) != 2 {
-		t.Fatalf("50 reads took %d connections, not the control channel and one lane", len(tap.conns))
+	if cut := tap.cut(1); cut != 1 {
+		t.Fatalf("50 reads took %d connections beside the control channel", cut)
 	}
-	<-tap.conns
-	check(t, (<-tap.conns).Close())
 	must(read())(t)
 }
 

@@ -114,7 +114,7 @@ func (s *store) createFiles(dir string, starts []int64) error {
 			return err
 		}
 		s.files = append(s.files, file)
-		if err := file.Truncate(starts[i+1] - starts[i]); err != nil {
+		if err := errors.Join(os.Remove(file.Name()), file.Truncate(starts[i+1]-starts[i])); err != nil {
 			return err
 		}
 	}
@@ -168,6 +168,8 @@ func (s *store) holdsOnly(value byte) bool {
 	return bytes.Count(s.all(), []byte{value}) == int(s.Size())
 }
 
+func (s *store) holdsPattern(seed uint64) bool { return bytes.Equal(s.all(), pattern(seed, s.Size())) }
+
 func (s *store) closeFiles() {
 	for _, file := range s.files {
 		_ = file.Close()
@@ -177,7 +179,7 @@ func (s *store) closeFiles() {
 func pattern(seed uint64, size int64) []byte {
 	// A prime period keeps a misplaced copy from matching, and is quick to make.
 	period := make([]byte, 65521)
-	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8)}).Read(period)
+	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(period)
 	return bytes.Repeat(period, int(size)/len(period)+1)[:size]
 }
 
@@ -223,11 +225,14 @@ type Args struct {
 	Lifetime       time.Duration
 	Bytes          []byte
 	Value          byte
+	Seed           uint64
 }
 
 func (c *Child) Start(a Args, address *string) (err error) {
 	c.before, c.dir, c.exports = resources(), a.Dir, map[string]*headrace.Export{}
-	if c.engine, err = headrace.New(profile{transport: a.Transport, encrypt: a.Encrypt}.config()); err == nil {
+	config := profile{transport: a.Transport, encrypt: a.Encrypt}.config()
+	config.Listen = a.Address
+	if c.engine, err = headrace.New(config); err == nil {
 		*address = c.engine.Addr()
 	}
 	return err
@@ -270,6 +275,30 @@ func (c *Child) Get(a Args, b *[]byte) error {
 func (c *Child) Fill(a Args, _ *bool) error {
 	c.stores[a.Store].fill(a.Value)
 	return nil
+}
+
+func (c *Child) PutPattern(a Args, _ *bool) error {
+	c.stores[a.Store].put(0, pattern(a.Seed, c.stores[a.Store].Size()))
+	return nil
+}
+
+func (c *Child) HoldsPattern(a Args, holds *bool) error {
+	*holds = c.stores[a.Store].holdsPattern(a.Seed)
+	return nil
+}
+
+func (c *Child) Contains(a Args, contains *bool) error {
+	*contains = bytes.Contains(c.stores[a.Store].all(), a.Bytes)
+	return nil
+}
+
+func (c *Child) CloseRegion(a Args, _ *bool) error { return c.stores[a.Store].Close() }
+
+func (c *Child) Discard(a Args, _ *bool) error {
+	s := c.stores[a.Store]
+	c.stores[a.Store] = new(store)
+	defer s.closeFiles()
+	return s.Close()
 }
 
 func (c *Child) Truncate(a Args, _ *bool) error { return c.stores[a.Store].files[0].Truncate(a.Length) }
@@ -355,6 +384,7 @@ func (c *Child) StartLoop(a Args, _ *bool) error {
 			report.SawPoison = report.SawPoison || bytes.IndexByte(local.memory, poison) >= 0
 		}
 		report.ExportClosed, report.Err = errors.Is(err, headrace.ErrExportClosed), err.Error()
+		_, _ = peer.Close(), local.Close()
 		done <- report
 	}()
 	return nil
@@ -377,7 +407,7 @@ type child struct {
 	killed  bool
 }
 
-func startChild(t *testing.T, p profile) *child {
+func startChild(t *testing.T, p profile, address string) *child {
 	t.Helper()
 	c := &child{t: t, process: exec.Command(os.Args[0])}
 	c.process.Env, c.process.Stderr = append(os.Environ(), childEnv+"=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1"), os.Stderr
@@ -398,7 +428,7 @@ func startChild(t *testing.T, p profile) *child {
 			c.do("Stop", Args{})
 		}
 	})
-	c.address = call[string](c, "Start", Args{Transport: p.transport, Encrypt: p.encrypt, Dir: dir})
+	c.address = call[string](c, "Start", Args{Transport: p.transport, Encrypt: p.encrypt, Dir: dir, Address: address})
 	return c
 }
 

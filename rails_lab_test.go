@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -49,16 +50,32 @@ type fabric struct {
 
 const fabricSize = 4 << 20
 
-func newFabric(t *testing.T, k kind, change func(*headrace.RDMATuning)) *fabric {
+// shapeRails lets a test break the rails, and mends them after it.
+func shapeRails(t *testing.T) {
 	needLab(t)
 	// A qdisc must be there before the rails carry anything, to be changed later.
-	shell(t, "for n in 0 1 2 3; do tc qdisc replace dev veth$n root netem limit 100000; done")
+	shell(t, `printf 'qdisc replace dev veth%%d root netem limit 100000\n' 0 1 2 3 | tc -batch -`)
+	t.Cleanup(func() {
+		shell(t, `printf 'qdisc del dev veth%%d root\n' 0 1 2 3 | tc -batch -; printf 'link set veth%%d up\n' 0 1 2 3 | ip -batch -`)
+		awaitPorts(t)
+	})
+}
+
+func awaitPorts(t *testing.T) {
+	engine := must(headrace.New(headrace.Config{Key: testKey}))(t)
+	defer engine.Close()
+	eventually(t, "the ports", func() bool {
+		return !slices.ContainsFunc(engine.RDMAPorts(), func(p headrace.RDMAPort) bool { return p.Err != nil || !strings.HasPrefix(p.GID, "10.") })
+	})
+}
+
+func newFabric(t *testing.T, k kind, change func(*headrace.RDMATuning)) *fabric {
+	shapeRails(t)
 	f, tuning := &fabric{T: t}, headrace.DefaultRDMATuning()
 	if change != nil {
 		change(&tuning)
 	}
 	t.Cleanup(func() {
-		shell(t, "for n in 0 1 2 3; do tc qdisc del dev veth$n root; ip link set veth$n up; done")
 		if t.Failed() {
 			t.Log(f.log.text())
 		}
@@ -68,10 +85,6 @@ func newFabric(t *testing.T, k kind, change func(*headrace.RDMATuning)) *fabric 
 	f.engine = newEngine(t, headrace.Config{
 		RDMADevices: nearDevices, RDMA: &tuning, Timeout: patience,
 		Logger: slog.New(slog.NewTextHandler(&f.log, &slog.HandlerOptions{Level: slog.LevelDebug})),
-	})
-	eventually(t, "the ports of the test before", func() bool {
-		ports := append(f.engine.RDMAPorts(), f.owner.RDMAPorts()...)
-		return errors.Join(ports[0].Err, ports[1].Err, ports[2].Err, ports[3].Err) == nil
 	})
 	f.local, f.far = must(newStore(f.engine, allocated, fabricSize, ""))(t), must(newStore(f.owner, k, fabricSize, t.TempDir()))(t)
 	t.Cleanup(f.far.closeFiles)
@@ -245,7 +258,7 @@ func TestRDMAWithoutResetOnFailure(t *testing.T) {
 		return f.engine.Stats().RailFailures > 0
 	})
 	shell(t, "ip link set veth1 up")
-	eventually(t, "the port", func() bool { return f.owner.RDMAPorts()[0].Err == nil })
+	awaitPorts(t)
 	time.Sleep(time.Second) // past the first backoffs
 	if f.working() != 1 {
 		t.Error("the rail came back")

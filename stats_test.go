@@ -26,8 +26,7 @@ func TestStats(t *testing.T) {
 	tap, reader := startForward(t, owner.Addr()), newEngine(t, headrace.Config{Transport: headrace.TCP})
 	read := secretReader(t, reader, tap.address, exportSecret(t, owner))
 	must(read())(t)
-	<-tap.conns
-	check(t, (<-tap.conns).Close())
+	tap.cut(1)
 	must(read())(t)
 	if _, err := read(headrace.Notify(nil)); err == nil {
 		t.Fatal("a wrong call succeeded")
