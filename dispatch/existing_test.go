@@ -46,6 +46,20 @@ func TestOnlyDifferingChunksAreFetched(t *testing.T) {
 	}
 }
 
+func TestDestChangesAfterItWasVerified(t *testing.T) {
+	same, last := random(1, 3*mib), random(2, mib)
+	source, dest := files{"a": same + last}.write(t), files{"a": same + random(3, mib)}.write(t)
+	gate := newProxy(t, mib/2, serve(t, source).addr)
+	r := startPull(t, overTCP(t), gate.addr, dest, options{})
+	eventually(t, "the chunks that match are done", func() bool { return r.Snapshot().DoneBytes == 3*mib })
+	overwrite(t, dest+"/a", 0, "late")
+	gate.open()
+	_, err := r.wait()
+	wantError(t, err, nil, "something else wrote")
+	want(t, "fetched", pull(t, source, dest, options{}).FetchedBytes, mib)
+	wantCopy(t, dest, source)
+}
+
 func TestFilesOfTheUserStay(t *testing.T) {
 	outside := files{"target": "outside", "twin": "same"}.write(t)
 	dest := files{"notes": "mine", "d/mine": "mine", "config": "edited", "link@": outside + "/target"}.write(t)

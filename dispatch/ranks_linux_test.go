@@ -108,7 +108,8 @@ func TestRanksTakeOver(t *testing.T) {
 
 func TestRanksWaitForASlowWriter(t *testing.T) {
 	t.Parallel()
-	source, dest := files{"a": random(1, 4*mib)}.write(t), newDest(t)
+	// On a disk, the syncs of other tests could stall the writer's lease.
+	source, dest := files{"a": random(1, 4*mib)}.write(t), tempDirIn(t, "/dev/shm")+"/dest"
 	addr := serve(t, source).addr
 	gate := newProxy(t, mib, addr)
 	writer := start(t, job{Source: gate.addr, Dest: dest, Transport: headrace.TCP, Fake: flocks["does nothing"]})

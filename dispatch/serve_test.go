@@ -116,10 +116,13 @@ func TestServesWhileHashing(t *testing.T) {
 	eventually(t, "hashing shows progress", func() bool { return s.Progress().HashedBytes > 0 })
 	want(t, "ready", s.IsReady(), false)
 
-	// A server that is at work keeps a puller waiting beyond its timeout.
-	r := startPull(t, overTCP(t), s.addr, dest, options{Expect: "000000000000", Timeout: time.Second, Wait: patience})
-	time.Sleep(1500 * time.Millisecond)
-	want(t, "phase", r.Snapshot().Phase, dispatch.PhaseListing)
+	// With nothing to send until all is hashed, it sends signs of life.
+	stream, records := openStream(t, connect(t, overTCP(t), s.addr)), make([]byte, 3)
+	check(t, manifest.Request{Expect: "000000000000", Timeout: 40 * time.Millisecond}.Write(stream))
+	check(t, stream.SetReadDeadline(time.Now().Add(patience)))
+	_, err := io.ReadFull(stream, records)
+	check(t, err)
+	want(t, "records", string(records), "\x00\x00\x00")
 }
 
 func TestReadinessAndCounters(t *testing.T) {

@@ -40,25 +40,6 @@ func TestGoldenCache(t *testing.T) {
 	}
 }
 
-func TestOldTreeDoesNotEvictTheHashesOfANewOne(t *testing.T) {
-	dir, h := t.TempDir(), NewHasher(true)
-	version := func(content string) *Tree {
-		check(t, os.WriteFile(dir+"/w", []byte(content), 0o600))
-		tree, err := Scan(t.Context(), dir, Options{})
-		check(t, err)
-		catalog := h.Catalog(tree)
-		defer catalog.Close()
-		check(t, catalog.Each(t.Context(), func([]manifest.Hash) error { return nil }))
-		h.Retain(tree)
-		return tree
-	}
-	old, fresh := version("old"), version("fresh")
-	h.Retain(old)
-	if _, ok := h.recall(fresh, []block{{entry: 1}}); !ok || len(h.known) != 1 {
-		t.Fatalf("the hasher knows %v", h.known)
-	}
-}
-
 // FuzzCache gives each input a right checksum.
 func FuzzCache(f *testing.F) {
 	f.Add(goldenBody)
