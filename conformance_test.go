@@ -30,6 +30,7 @@ type profile struct {
 var (
 	sharedMemory = profile{headrace.SharedMemory, headrace.EncryptAuto, 24 << 20, time.Second}
 	plainTCP     = profile{headrace.TCP, headrace.EncryptAuto, 24 << 20, time.Second}
+	trustedTCP   = profile{headrace.TCP, headrace.EncryptNever, 24 << 20, time.Second} // plain through a forward too
 	encryptedTCP = profile{headrace.TCP, headrace.EncryptAlways, 24 << 20, time.Second}
 	softRoCE     = profile{headrace.RDMA, headrace.EncryptAuto, 9 << 20, 4 * time.Second}
 )

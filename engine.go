@@ -56,7 +56,7 @@ func New(config Config) (*Engine, error) {
 	if err := config.complete(); err != nil {
 		return nil, err
 	}
-	fabric, err := rdma.New(rdma.Config{Devices: config.RDMADevices, Tuning: rdma.Tuning(*config.RDMA), Timeout: config.Timeout})
+	fabric, err := rdma.New(rdma.Config{Devices: config.RDMADevices, Tuning: rdma.Tuning(*config.RDMA), Timeout: config.Timeout, Logger: config.Logger})
 	if err != nil {
 		return nil, err
 	}

@@ -26,8 +26,6 @@ import (
 // comes once.
 
 func TestSoak(t *testing.T) {
-	trustedTCP := plainTCP
-	trustedTCP.encrypt = headrace.EncryptNever // or the forward would make it TLS
 	t.Run("TCP", func(t *testing.T) { runSoak(t, trustedTCP, faults) })
 	t.Run("TLS", func(t *testing.T) { runSoak(t, encryptedTCP, faults) })
 	if runtime.GOOS == "linux" {

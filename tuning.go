@@ -22,7 +22,7 @@ type RDMATuning struct {
 	ServiceLevel int
 	// AckTimeout is n in 4.096 µs × 2ⁿ, from 1 to 31, or 0 to wait for ever.
 	AckTimeout int
-	// HopLimit is 1 to 255. On RoCEv2 it is the IP time to live.
+	// HopLimit is 1 to 255. On RoCEv2 the kernel uses the IP route's instead.
 	HopLimit int
 	// PKeyIndex chooses the InfiniBand partition.
 	PKeyIndex int

@@ -304,16 +304,6 @@ func match(t *testing.T, output fmt.Stringer, pattern string) string {
 	return groups[len(groups)-1]
 }
 
-// need skips a test that this machine cannot run, which CI may not do.
-func need(t *testing.T, present bool, what string) {
-	t.Helper()
-	if !present && os.Getenv("CI") != "" {
-		t.Fatalf("CI may not skip this test, which needs %s", what)
-	} else if !present {
-		t.Skipf("needs %s", what)
-	}
-}
-
 func (s shell) path(name string) string {
 	if filepath.IsAbs(name) {
 		return name

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+
+	"github.com/headrace/headrace/internal/testhost"
 )
 
 // labMTU is the most that one of the lab's RDMA packets carries.
@@ -16,7 +18,7 @@ const labMTU = 4096
 
 func needLab(t *testing.T) {
 	t.Helper()
-	need(t, os.Getenv("RDMA_LAB") == "1", "Soft-RoCE: run it with go test -exec $PWD/scripts/rdma-lab")
+	testhost.Need(t, os.Getenv("RDMA_LAB") == "1", "Soft-RoCE: run it with go test -exec $PWD/scripts/rdma-lab")
 }
 
 // packets sums what the devices that match a glob have received.

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/spf13/pflag"
+
+	"github.com/headrace/headrace/internal/testhost"
 )
 
 func TestWrongCalls(t *testing.T) {
@@ -71,7 +73,7 @@ func TestCompletionInBash(t *testing.T) {
 		match(t, sh.succeeds("completion", name).stdout, `__complete`)
 	}
 	bash, err := exec.LookPath("bash")
-	need(t, err == nil, "bash")
+	testhost.Need(t, err == nil, "bash")
 	// The function stands in for the one of the bash-completion package.
 	const script = `source <("$0" completion bash)
 		_get_comp_words_by_ref() { words=("${COMP_WORDS[@]}") cword=$COMP_CWORD cur=${COMP_WORDS[-1]} prev=${COMP_WORDS[-2]}; }

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/headrace/headrace/internal/testhost"
 )
 
 // A model is distilbert/distilgpt2 in the Hub's cache, served by the binary that
@@ -23,7 +25,7 @@ const weightsSHA256 = "e1ff18884359fe8beb795a5f414feb85a6ce3d929ad019c0d958c039d
 // serveModel finds the host's files under root.
 func serveModel(t *testing.T, root string) model {
 	snapshot, binary := os.Getenv("HEADRACE_TEST_MODEL"), os.Getenv("HEADRACE_TEST_BINARY")
-	need(t, snapshot != "" && binary != "", "HEADRACE_TEST_MODEL and HEADRACE_TEST_BINARY, which scripts/test sets")
+	testhost.Need(t, snapshot != "" && binary != "", "HEADRACE_TEST_MODEL and HEADRACE_TEST_BINARY, which scripts/test sets")
 	snapshot = root + snapshot
 	m := model{shell: newShell(t)}
 	m.binary = root + binary

@@ -3,50 +3,17 @@ package main
 import (
 	"net/http"
 	"os"
-	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/headrace/headrace/internal/testhost"
 )
 
-// isolated reports whether the test has mounts of its own, and a network with
-// only loopback. If not, it has run the test again in a process that does.
-func isolated(t *testing.T) bool {
-	const marker = "HEADRACE_TEST_ISOLATED"
-	if os.Getenv(marker) != "" {
-		socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
-		check(t, err)
-		defer unix.Close(socket)
-		loopback, err := unix.NewIfreq("lo")
-		check(t, err)
-		loopback.SetUint16(unix.IFF_UP)
-		check(t, unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, loopback))
-		return true
-	}
-	t.Parallel()
-	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
-	cmd.Env = append(os.Environ(), marker+"=1", "GORACE=atexit_sleep_ms=0")
-	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags:  syscall.CLONE_NEWUSER | syscall.CLONE_NEWNS | syscall.CLONE_NEWNET,
-		UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
-		GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
-	}
-	if os.Geteuid() == 0 { // which may bring the other users along
-		all := []syscall.SysProcIDMap{{Size: 1 << 16}}
-		cmd.SysProcAttr.UidMappings, cmd.SysProcAttr.GidMappings, cmd.SysProcAttr.GidMappingsEnableSetgroups = all, all, true
-	}
-	output, err := cmd.CombinedOutput()
-	need(t, cmd.ProcessState != nil, "user namespaces")
-	if err != nil || !strings.Contains(string(output), "--- PASS: "+t.Name()) {
-		t.Fatalf("%v\n%s", err, output)
-	}
-	return false
-}
-
 func TestFullDisk(t *testing.T) {
-	if !isolated(t) {
+	if !testhost.Isolated(t) {
 		return
 	}
 	sh, server := servedTree(t)
@@ -68,7 +35,7 @@ func TestAnyUserWithNoHomeAndAReadOnlyRoot(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can become another user")
 	}
-	if !isolated(t) {
+	if !testhost.Isolated(t) {
 		return
 	}
 	check(t, unix.MountSetattr(unix.AT_FDCWD, "/", unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
@@ -98,7 +65,7 @@ func TestAnyUserWithNoHomeAndAReadOnlyRoot(t *testing.T) {
 }
 
 func TestDefaultPortAndALateServer(t *testing.T) {
-	if !isolated(t) {
+	if !testhost.Isolated(t) {
 		return
 	}
 	sh := newShell(t)
@@ -117,7 +84,7 @@ func TestDefaultPortAndALateServer(t *testing.T) {
 }
 
 func TestDoctorNamesEFAAsTCPOnly(t *testing.T) {
-	if !isolated(t) {
+	if !testhost.Isolated(t) {
 		return
 	}
 	check(t, unix.Mount("tmpfs", "/sys/class", "tmpfs", 0, ""))

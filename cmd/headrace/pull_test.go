@@ -7,6 +7,8 @@ import (
 	"runtime"
 	"syscall"
 	"testing"
+
+	"github.com/headrace/headrace/internal/testhost"
 )
 
 // sameHost is the path that two processes of one host choose.
@@ -100,7 +102,7 @@ func TestPullLocalDirectoryNeedsNoKeyOrHome(t *testing.T) {
 func TestPullOverIPv6(t *testing.T) {
 	t.Parallel()
 	probe, err := net.Listen("tcp", "[::1]:0")
-	need(t, err == nil, "IPv6 on loopback")
+	testhost.Need(t, err == nil, "IPv6 on loopback")
 	probe.Close()
 	sh, server := servedTree(t, "--listen=[::1]:0")
 	address := server.address()

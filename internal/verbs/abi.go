@@ -59,6 +59,7 @@ const (
 	RemoteAccess    Status = 10
 	RemoteOperation Status = 11
 	RetryExceeded   Status = 12
+	NotReady        Status = 13
 )
 
 const (

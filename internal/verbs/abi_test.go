@@ -72,7 +72,7 @@ func TestMirrorsMatchTheHeader(t *testing.T) {
 		"PORT_DOWN": PortDown, "PORT_INIT": PortInit, "PORT_ARMED": PortArmed, "PORT_ACTIVE": PortActive,
 		"WC_SUCCESS": 0, "WC_LOC_LEN_ERR": LocalLength, "WC_LOC_PROT_ERR": LocalProtection, "WC_WR_FLUSH_ERR": Flushed,
 		"WC_BAD_RESP_ERR": BadResponse, "WC_REM_INV_REQ_ERR": RemoteInvalid, "WC_REM_ACCESS_ERR": RemoteAccess,
-		"WC_REM_OP_ERR": RemoteOperation, "WC_RETRY_EXC_ERR": RetryExceeded,
+		"WC_REM_OP_ERR": RemoteOperation, "WC_RETRY_EXC_ERR": RetryExceeded, "WC_RNR_RETRY_EXC_ERR": NotReady,
 		"TRANSPORT_IB": transportIB, "LINK_LAYER_ETHERNET": linkLayerEthernet, "QPF_GRH_REQUIRED": portNeedsGRH,
 		"MTU_256": mtuCode(256), "MTU_512": mtuCode(512), "MTU_1024": mtuCode(1500), "MTU_2048": mtuCode(2048), "MTU_4096": mtuCode(9000),
 		"QPT_RC": qpTypeRC, "QPS_INIT": stateInit, "QPS_RTR": stateRTR, "QPS_RTS": stateRTS,

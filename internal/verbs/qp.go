@@ -110,9 +110,7 @@ func (q *QP) watchChannel() error {
 // Endpoint returns what the other end passes to Connect.
 func (q *QP) Endpoint() Endpoint { return Endpoint{QPN: q.qp.number, PSN: q.psn} }
 
-// Connect makes the queue pair ready to send. What it sends before the other
-// end has connected too is lost, and costs a timeout.
-func (q *QP) Connect(peer Endpoint, route Route, tuning Tuning) error {
+func (q *QP) attributes(peer Endpoint, route Route, tuning Tuning) cQPAttr {
 	attr := cQPAttr{
 		access: RemoteRead | RemoteWrite, port: route.Port, pkeyIndex: tuning.PKeyIndex,
 		routePort: route.Port, dlid: route.PeerLID, serviceLevel: tuning.ServiceLevel, pathMTU: mtuCode(route.MTU),
@@ -125,6 +123,13 @@ func (q *QP) Connect(peer Endpoint, route Route, tuning Tuning) error {
 		attr.isGlobal, attr.dgid, attr.sgidIndex = 1, route.PeerGID.As16(), route.GIDIndex
 		attr.hopLimit, attr.trafficClass = tuning.HopLimit, tuning.TrafficClass
 	}
+	return attr
+}
+
+// Connect makes the queue pair ready to send. What it sends before the other
+// end has connected too is lost, and costs a timeout.
+func (q *QP) Connect(peer Endpoint, route Route, tuning Tuning) error {
+	attr := q.attributes(peer, route, tuning)
 	for _, step := range []struct {
 		name        string
 		state, mask uint32

@@ -47,6 +47,8 @@ func (s Status) Error() string {
 		return "the remote device denied access"
 	case RemoteOperation:
 		return "the remote device could not complete the request"
+	case NotReady:
+		return "the remote device could not send its answer"
 	case RetryExceeded:
 		return "the remote device does not answer"
 	}

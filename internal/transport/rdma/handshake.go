@@ -217,7 +217,7 @@ func (l *lane) probe(nonce []byte, patience time.Duration) error {
 	switch {
 	case l.pipe.Context().Err() != nil: // clearing the deadline may have undone the abort's
 		return context.Cause(l.pipe.Context())
-	case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, verbs.RetryExceeded):
+	case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, verbs.RetryExceeded), errors.Is(err, verbs.NotReady):
 		return errors.New(silence)
 	case err == nil && !bytes.Equal(l.window.landing(), nonce):
 		return errors.New("the probe read the wrong bytes")

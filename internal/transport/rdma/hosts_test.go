@@ -219,7 +219,7 @@ func TestChoicesBetweenHosts(t *testing.T) {
 			want: []string{
 				"mlx5_0 gid 3 > mlx5_0 gid 3", "mlx5_1 gid 3 > mlx5_0 gid 3", "mlx5_2 gid 3 > mlx5_0 gid 3", "mlx5_3 gid 3 > mlx5_0 gid 3",
 				"mlx5_4 gid 3 > mlx5_0 gid 3", "mlx5_5 gid 3 > mlx5_0 gid 3", "mlx5_6 gid 3 > mlx5_0 gid 3",
-				"mlx5_7:1 is down here; `headrace doctor` says why",
+				"mlx5_7:1 is down here: port 1 is down; check its cable, and that its network interface is up",
 			},
 		},
 		"two NICs share the work of four": {

@@ -54,6 +54,7 @@ func (l *lane) connect(near, far terminal, peer endpoint) error {
 	if err := l.qp.Connect(peer.QP, route(near, far), l.settings.connection()); err != nil {
 		return fmt.Errorf("%w; check that each port has a route to the other", err)
 	}
+	l.settings.warnIfIgnored(l.qp)
 	return nil
 }
 

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 
@@ -17,10 +18,10 @@ const maxPorts = 32
 // An inventory is what one end tells the other of its ports.
 type inventory struct {
 	Ports []port `json:"ports,omitempty"`
-	// Down names the ports that are of no use now, and may be mended.
-	Down   []string `json:"down,omitempty"`
-	Error  string   `json:"error,omitempty"`
-	Absent bool     `json:"absent,omitempty"`
+	// Down has the reason for each port that is of no use now, and may be mended.
+	Down   map[string]string `json:"down,omitempty"`
+	Error  string            `json:"error,omitempty"`
+	Absent bool              `json:"absent,omitempty"`
 }
 
 // inventory also returns the usable ports, in the same order.
@@ -34,9 +35,10 @@ func (t *Transport) inventory() (mine inventory, _ []localPort, _ *transport.Una
 	for _, p := range working {
 		mine.Ports = append(mine.Ports, p.port)
 	}
+	mine.Down = map[string]string{}
 	for _, p := range ports {
 		if p.description.Err != nil && p.device != nil && len(mine.Down) < maxPorts {
-			mine.Down = append(mine.Down, p.name())
+			mine.Down[p.name()] = p.description.Err.Error()
 		}
 	}
 	return mine, working, nil
@@ -57,7 +59,7 @@ func (i inventory) names() (names []string) {
 	for _, p := range i.Ports {
 		names = append(names, p.name())
 	}
-	for _, name := range i.Down {
+	for _, name := range slices.Sorted(maps.Keys(i.Down)) {
 		names = append(names, printable(name))
 	}
 	return names
@@ -139,10 +141,10 @@ func (r *rail) routes(mine, theirs inventory) ([]candidate, error) {
 	switch {
 	case len(routes) > 0:
 		return routes, nil
-	case slices.Contains(mine.Down, ports.Local):
-		return nil, fmt.Errorf("%s is down here; `headrace doctor` says why", ports.Local)
-	case slices.Contains(theirs.Down, ports.Remote):
-		return nil, fmt.Errorf("%s is down at the peer; `headrace doctor` there says why", ports.Remote)
+	case mine.Down[ports.Local] != "":
+		return nil, fmt.Errorf("%s is down here: %s", ports.Local, mine.Down[ports.Local])
+	case theirs.Down[ports.Remote] != "":
+		return nil, fmt.Errorf("%s is down at the peer: %s", ports.Remote, printable(theirs.Down[ports.Remote]))
 	}
 	return nil, errNothingInCommon
 }

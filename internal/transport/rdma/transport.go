@@ -5,8 +5,10 @@
 package rdma
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"slices"
@@ -25,12 +27,17 @@ type Config struct {
 	Tuning  Tuning
 	// Timeout is the engine's. The probes of a rail end well within it.
 	Timeout time.Duration
+	// Logger is told of settings that a device has not taken.
+	Logger *slog.Logger
 }
 
 type settings struct {
 	Tuning
 	// The likeliest route gets longer to answer its probe than the others.
 	firstProbe, laterProbe, allProbes time.Duration
+
+	logger  *slog.Logger
+	checked sync.Once
 }
 
 // A Transport makes RDMA lanes. It is a transport.Fabric.
@@ -67,7 +74,7 @@ func New(config Config) (*Transport, error) {
 func (t *Transport) init(config Config, h host) (err error) {
 	t.names, t.host, t.devices.byName = slices.Clone(config.Devices), h, map[string]*device{}
 	t.settings = settings{
-		Tuning:     config.Tuning,
+		Tuning: config.Tuning, logger: cmp.Or(config.Logger, slog.Default()),
 		firstProbe: min(3*time.Second, config.Timeout/3), laterProbe: min(time.Second, config.Timeout/8), allProbes: min(8*time.Second, config.Timeout/2),
 	}
 	if err := config.Tuning.Check(); err != nil || config.Tuning == DefaultTuning {

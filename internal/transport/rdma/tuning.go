@@ -91,3 +91,21 @@ func (t Tuning) connection() verbs.Tuning {
 		PKeyIndex: uint16(t.PKeyIndex), AckTimeout: uint8(t.AckTimeout), RetryCount: uint8(t.RetryCount),
 	}
 }
+
+// warnIfIgnored looks at the first connection for the two settings that RoCE can
+// drop without an error.
+func (s *settings) warnIfIgnored(qp *verbs.QP) {
+	s.checked.Do(func() {
+		state, err := qp.Query()
+		if err != nil {
+			return
+		}
+		if s.HopLimit != DefaultTuning.HopLimit && s.HopLimit != int(state.HopLimit) {
+			s.logger.Warn("the RDMA hop limit has no effect; on RoCEv2 the kernel takes the route's, so set hoplimit with `ip route`",
+				"asked", s.HopLimit, "used", state.HopLimit)
+		}
+		if s.ServiceLevel != DefaultTuning.ServiceLevel && s.ServiceLevel != int(state.ServiceLevel) {
+			s.logger.Warn("the RDMA service level has no effect on this device; on RoCE set the traffic class", "asked", s.ServiceLevel, "used", state.ServiceLevel)
+		}
+	})
+}

@@ -1,6 +1,9 @@
 package rdma
 
 import (
+	"errors"
+	"log/slog"
+	"strings"
 	"testing"
 	"time"
 
@@ -59,10 +62,10 @@ func TestTheDeviceReportsTheTuning(t *testing.T) {
 			Tuning: verbs.Tuning{TrafficClass: 96, HopLimit: 64, AckTimeout: 16, RetryCount: 7}, GIDIndex: 1, ReadsIssued: 128, MTU: 4096, Depth: 640,
 		}},
 		{changed(func(t *Tuning) {
-			t.ServiceLevel, t.TrafficClass, t.HopLimit, t.AckTimeout, t.RetryCount = 5, 104, 9, 18, 3
+			t.TrafficClass, t.AckTimeout, t.RetryCount = 104, 18, 3
 			t.GIDIndex, t.OutstandingReads, t.CQDepth = 0, 4, 1
 		}), verbs.State{
-			Tuning: verbs.Tuning{ServiceLevel: 5, TrafficClass: 104, HopLimit: 9, AckTimeout: 18, RetryCount: 3}, ReadsIssued: 4, MTU: 4096, Depth: 1,
+			Tuning: verbs.Tuning{TrafficClass: 104, HopLimit: 64, AckTimeout: 18, RetryCount: 3}, ReadsIssued: 4, MTU: 4096, Depth: 1,
 		}},
 	} {
 		l := open(t, tuned(t, c.tuning, "rxe0"), on(t, "rxe1"))
@@ -77,6 +80,23 @@ func TestTheDeviceReportsTheTuning(t *testing.T) {
 		source, target := noise(t, 3<<20), zeros(t, 3<<20)
 		must(t, l.copyAll(transport.Write, source, l.offer(t, target, transport.Write)))
 		same(t, target.Bytes(), source.Bytes())
+	}
+}
+
+func TestSettingsThatRoCEIgnoresAreNamedAndTheRemedyWorks(t *testing.T) {
+	needLab(t)
+	warnings := func() string {
+		var log strings.Builder
+		requester := tuned(t, changed(func(t *Tuning) { t.ServiceLevel, t.HopLimit = 5, 9 }), "rxe0")
+		requester.settings.logger = slog.New(slog.NewTextHandler(&log, nil))
+		open(t, requester, on(t, "rxe1"))
+		return log.String()
+	}
+	wantText(t, errors.New(warnings()), "hop limit has no effect", "asked=9 used=64", "service level has no effect")
+	run(t, "ip", "route", "add", "10.77.0.2", "dev", "veth0", "hoplimit", "9")
+	defer run(t, "ip", "route", "del", "10.77.0.2", "dev", "veth0")
+	if log := warnings(); strings.Contains(log, "hop limit") {
+		t.Errorf("with the limit on the route: %s", log)
 	}
 }
 
