@@ -435,6 +435,10 @@ func startChild(t *testing.T, p profile, address string) *child {
 func call[T any](c *child, method string, args Args) (result T) {
 	c.t.Helper()
 	if err := c.client.Call("Child."+method, args, &result); err != nil {
+		if !errors.As(err, new(rpc.ServerError)) {
+			c.kill()
+			err = fmt.Errorf("%w (%v)", err, c.process.ProcessState)
+		}
 		c.t.Fatalf("%s in the child: %v", method, err)
 	}
 	return result

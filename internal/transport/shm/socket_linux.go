@@ -117,6 +117,7 @@ func (c *conn) Read(b []byte) (int, error) {
 	if err != nil {
 		return 0, err
 	}
+	c.noteRead()
 	if controlSize > 0 {
 		if err := c.keep(c.control[:controlSize]); err != nil {
 			return 0, err
