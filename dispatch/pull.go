@@ -180,7 +180,7 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 
 	p.Progress.start(PhaseTransferring, listing.Files, listing.Bytes)
 	err = pipeline.Run(ctx, pipeline.Plan{
-		Catalog: offered, Supplies: []pipeline.Supply{{Source: offered, Workers: workers()}}, Sink: sink,
+		Catalog: offered, Supplies: []pipeline.Supply{{Source: offered, Workers: workers}}, Sink: sink,
 		Lookahead: offered.lookahead(), Counters: &p.Progress.counters,
 	})
 	if err == nil {
@@ -198,8 +198,9 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 }
 
 // workers is twice the cores, so that one waits for the network or the disk
-// while another has the core.
-func workers() int { return min(max(2*runtime.GOMAXPROCS(0), 4), 32) }
+// while another has the core. It is settled before a program can raise GOMAXPROCS
+// past them.
+var workers = min(max(2*runtime.GOMAXPROCS(0), 4), 32)
 
 func sleep(ctx context.Context, d time.Duration) error {
 	select {

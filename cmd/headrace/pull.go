@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"runtime"
+	"runtime/debug"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -51,6 +53,10 @@ was stopped resumes.`,
 		if err := settleTransport(&config); err != nil {
 			return err
 		}
+		// A worker in a long write keeps its turn at the scheduler, so that with only
+		// one for each core, others would wait while a core is idle.
+		runtime.GOMAXPROCS(2 * runtime.GOMAXPROCS(0))
+		debug.SetGCPercent(50) // the heap is the listing, which lives as long as the pull
 		result, err := pull(cmd.Context(), config, sources, dest, opts)
 		if err != nil {
 			return err

@@ -3,7 +3,6 @@ package memory
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -30,22 +29,19 @@ func Alloc(size int64) (_ *Region, err error) {
 	if _, err := unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK|unix.F_SEAL_GROW|unix.F_SEAL_SEAL); err != nil {
 		return nil, fmt.Errorf("seal a memfd: %w", err)
 	}
-	bytes, err := unix.Mmap(fd, 0, int(size), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	bytes, unmap, err := MapAligned(fd, Range{Length: size}, unix.PROT_READ|unix.PROT_WRITE)
 	if err != nil {
 		return nil, fmt.Errorf("map a memfd: %w", err)
 	}
 	free := func() error {
 		// The hole gives the pages back even while a frozen peer maps them.
 		_ = unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, size)
-		return errors.Join(unix.Munmap(bytes), unix.Close(fd))
+		return errors.Join(unmap(), unix.Close(fd))
 	}
 	return &Region{bytes: bytes, fd: fd, size: size, free: free}, nil
 }
 
-const (
-	hugePage     = 2 << 20
-	collapseStep = 32 * hugePage
-)
+const collapseStep = 32 * HugePage
 
 // AllocHuge is Alloc with the memory in place, and in huge pages as far as the
 // kernel can make them. That costs less than faulting in small ones, and sockets
@@ -60,15 +56,8 @@ func AllocHuge(size int64) (*Region, error) {
 		return nil, err
 	}
 	_ = unix.Madvise(region.bytes, unix.MADV_HUGEPAGE)
-	// Most systems give shared memory no huge pages unless told to collapse it,
-	// which takes one small page in each to start from.
-	for step := range slices.Chunk(region.bytes[:size/hugePage*hugePage], collapseStep) {
-		for page := range slices.Chunk(step, hugePage) {
-			page[0] = 0
-		}
-		if unix.Madvise(step, unix.MADV_COLLAPSE) != nil {
-			break
-		}
+	for at, end := int64(0), size/HugePage*HugePage; at < end && err == nil; at += collapseStep {
+		err = MakeHuge(region.fd, Range{at, min(collapseStep, end-at)})
 	}
 	return region, nil
 }

@@ -3,6 +3,7 @@
 package memory
 
 import (
+	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -24,3 +25,6 @@ func Alloc(size int64) (*Region, error) {
 
 // AllocHuge is Alloc on this system.
 func AllocHuge(size int64) (*Region, error) { return Alloc(size) }
+
+// MakeHuge does nothing on this system.
+func MakeHuge(int, Range) error { return errors.ErrUnsupported }

@@ -8,6 +8,9 @@ import (
 	"sync"
 )
 
+// HugePage is the size of a huge page where a small one has 4 KiB.
+const HugePage = 2 << 20
+
 // A Range is a run of bytes in a region.
 type Range struct{ Offset, Length int64 }
 

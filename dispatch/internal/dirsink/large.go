@@ -27,6 +27,7 @@ type largeFile struct {
 	resumed int
 
 	backlog backlog
+	pages   hugePages
 
 	mu     sync.Mutex
 	staged int
@@ -81,7 +82,7 @@ func (w *writer) stageLarge(f *largeFile) (_ int, err error) {
 			return fsys.None, err
 		}
 	}
-	if f.staged, err = w.openStaged(f.index, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o600); err != nil {
+	if f.staged, err = w.openStaged(f.index, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL, 0o600); err != nil {
 		return fsys.None, err
 	}
 	return f.staged, fsys.Preallocate(f.staged, size)
@@ -121,6 +122,7 @@ func (w *writer) writeLarge(ctx context.Context, chunk pipeline.Chunk, data []by
 	if err != nil {
 		return err
 	}
+	f.pages.prepare(fd, chunk.Offset, w.table.listed[f.index].Size, &w.huge)
 	if err := w.syncer.write(&f.backlog, fd, data, chunk.Offset); err != nil {
 		return err
 	}

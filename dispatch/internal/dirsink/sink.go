@@ -72,6 +72,7 @@ type Sink struct {
 	// salvaged holds the home's salvage, open.
 	salvaged []int
 	syncer   *syncer
+	huge     hugeBudget
 	// modeSticks is set for a mode once a file created with it has kept it.
 	modeSticks [manifest.FileModeBits + 1]atomic.Bool
 

@@ -78,3 +78,9 @@ func Preallocate(fd int, size int64) error {
 	}
 	return nil
 }
+
+// IsTmpfs reports whether an open file lies in memory.
+func IsTmpfs(fd int) bool {
+	var st unix.Statfs_t
+	return unix.Fstatfs(fd, &st) == nil && st.Type == unix.TMPFS_MAGIC
+}

@@ -38,3 +38,6 @@ func LockScope(fd int) string {
 
 // Preallocate leaves allocation to the writes.
 func Preallocate(int, int64) error { return nil }
+
+// IsTmpfs is false on this system.
+func IsTmpfs(int) bool { return false }

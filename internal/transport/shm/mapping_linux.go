@@ -8,6 +8,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/headrace/headrace/internal/memory"
 )
 
 // mappings shares one read-only mapping of each peer's memfd between all who use
@@ -22,6 +24,7 @@ type inode struct{ device, number uint64 }
 
 type mapping struct {
 	bytes []byte
+	unmap func() error
 	inode inode
 	users int
 	owner *mappings
@@ -47,11 +50,11 @@ func (m *mappings) open(c *conn) (*mapping, error) {
 		if seals, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0); err != nil || seals&unix.F_SEAL_SHRINK == 0 {
 			return nil, errors.New("the peer's memory is not sealed against shrinking")
 		}
-		bytes, err := unix.Mmap(fd, 0, int(stat.Size), unix.PROT_READ, unix.MAP_SHARED)
+		bytes, unmap, err := memory.MapAligned(fd, memory.Range{Length: stat.Size}, unix.PROT_READ)
 		if err != nil {
 			return nil, fmt.Errorf("map the peer's memory: %w", err)
 		}
-		found = &mapping{bytes: bytes, inode: key, owner: m}
+		found = &mapping{bytes: bytes, unmap: unmap, inode: key, owner: m}
 		if m.byInode == nil {
 			m.byInode = make(map[inode]*mapping)
 		}
@@ -74,15 +77,15 @@ func (m *mapping) release() {
 	}
 	m.owner.Unlock()
 	if unused {
-		_ = unix.Munmap(m.bytes)
+		_ = m.unmap()
 	}
 }
 
 const wordSize = 8
 
 // word returns the index'th word of page-aligned shared memory.
-func word(memory []byte, index int64) *atomic.Uint64 {
-	return (*atomic.Uint64)(unsafe.Pointer(&memory[index*wordSize : (index+1)*wordSize][0]))
+func word(shared []byte, index int64) *atomic.Uint64 {
+	return (*atomic.Uint64)(unsafe.Pointer(&shared[index*wordSize : (index+1)*wordSize][0]))
 }
 
 func addressOf(b []byte) int64 { return int64(uintptr(unsafe.Pointer(unsafe.SliceData(b)))) }

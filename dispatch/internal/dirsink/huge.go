@@ -1,0 +1,69 @@
+package dirsink
+
+import (
+	"errors"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/headrace/headrace/dispatch/internal/fsys"
+	"github.com/headrace/headrace/internal/memory"
+)
+
+// On tmpfs, allocating small pages is half the work of a pull, so huge pages are
+// made ahead of the writes. They can also cost more than they save, where memory
+// is fragmented or a hypervisor has taken it back, and then the pull stops asking.
+
+const (
+	// hugeStep is long enough to hide the cost of the calls, and short enough that
+	// the new pages are still in the cache when they are written.
+	hugeStep = 4 * memory.HugePage
+	// smallPagesTime is about what a step takes in small pages.
+	smallPagesTime = 4 * time.Millisecond
+	// maxHugeLoss is how far behind small pages a run of steps may fall.
+	maxHugeLoss = 20 * time.Millisecond
+)
+
+// A hugeBudget is shared by the files of a pull.
+type hugeBudget struct {
+	mu   sync.Mutex
+	loss time.Duration
+}
+
+func (b *hugeBudget) isSpent() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.loss > maxHugeLoss
+}
+
+func (b *hugeBudget) charge(took time.Duration) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.loss = max(b.loss+took-smallPagesTime, 0)
+}
+
+// hugePages belongs to one file.
+type hugePages struct {
+	mu   sync.Mutex
+	made int64 // up to here
+	done bool
+}
+
+func (h *hugePages) prepare(fd int, offset, fileSize int64, budget *hugeBudget) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.done || offset < h.made {
+		return
+	}
+	start := offset / memory.HugePage * memory.HugePage
+	h.made = min(start+hugeStep, fileSize/memory.HugePage*memory.HugePage)
+	if h.done = h.made == start || budget.isSpent() || !fsys.IsTmpfs(fd); h.done {
+		return
+	}
+	began := time.Now()
+	// Small pages will do, and the write reports a lack of space.
+	err := memory.MakeHuge(fd, memory.Range{Offset: start, Length: h.made - start})
+	h.done = err != nil && !errors.Is(err, unix.EAGAIN)
+	budget.charge(time.Since(began))
+}
