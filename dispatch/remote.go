@@ -7,11 +7,13 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync"
 	"time"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
+	"github.com/headrace/headrace/internal/memory"
 )
 
 const (
@@ -124,6 +126,12 @@ type remoteOffer struct {
 	manifest *manifest.Reader
 	listing  *manifest.Listing
 	files    *headrace.Remote
+
+	buffers struct {
+		sync.Mutex
+		regions []*headrace.Region
+		used    int64 // in all
+	}
 }
 
 // Read gives each read of the manifest the whole timeout.
@@ -169,22 +177,38 @@ func (r *remoteOffer) acknowledge() {
 func (r *remoteOffer) Close() {
 	_ = r.files.Close()
 	_ = r.stream.Close()
+	for _, region := range r.buffers.regions {
+		_ = region.Close()
+	}
 }
 
+// NewFetcher has fetchers share regions, each of one huge page.
 func (r *remoteOffer) NewFetcher() (pipeline.Fetcher, error) {
-	buffer, err := r.engine.Alloc(pipeline.BatchBytes)
-	return &remoteFetcher{offer: r, buffer: buffer}, err
+	b := &r.buffers
+	b.Lock()
+	defer b.Unlock()
+	start := b.used % memory.HugePage
+	if start == 0 {
+		region, err := r.engine.Alloc(memory.HugePage)
+		if err != nil {
+			return nil, err
+		}
+		b.regions = append(b.regions, region)
+	}
+	b.used += pipeline.BatchBytes
+	return &remoteFetcher{offer: r, buffer: b.regions[len(b.regions)-1], start: start}, nil
 }
 
 type remoteFetcher struct {
 	offer  *remoteOffer
 	buffer *headrace.Region
+	start  int64 // of its part
 	spans  []headrace.Span
 }
 
 func (f *remoteFetcher) Fetch(ctx context.Context, chunks []pipeline.Chunk) ([]byte, error) {
 	f.spans = f.spans[:0]
-	used := int64(0)
+	used := f.start
 	for _, chunk := range chunks {
 		offset := f.offer.listing.Entries[chunk.Entry].Offset + chunk.Offset
 		f.spans = append(f.spans, headrace.Span{Local: used, Remote: offset, Length: int64(chunk.Length)})
@@ -195,7 +219,7 @@ func (f *remoteFetcher) Fetch(ctx context.Context, chunks []pipeline.Chunk) ([]b
 		return nil, err
 	}
 	f.offer.paths.add(result.Transport.String(), result.Encrypted)
-	return f.buffer.Bytes()[:used], nil
+	return f.buffer.Bytes()[f.start:used], nil
 }
 
-func (f *remoteFetcher) Close() { _ = f.buffer.Close() }
+func (f *remoteFetcher) Close() {}
