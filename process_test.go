@@ -69,8 +69,6 @@ const (
 
 var kinds = []kind{allocated, own, oneFile, fileSet}
 
-func (k kind) isHost() bool { return k == allocated || k == own }
-
 // A store is a region whose bytes a test can reach behind the engine's back.
 type store struct {
 	*headrace.Region

@@ -40,7 +40,7 @@ func denyProcessReadsIfAsked() {
 func canReadProcess(pid int) bool {
 	var b byte
 	_, err := unix.ProcessVMReadv(pid, []unix.Iovec{{Base: &b, Len: 1}}, []unix.RemoteIovec{{Len: 1}}, 0)
-	return err == unix.EFAULT //nolint:errorlint // a bare errno
+	return err == unix.EFAULT
 }
 
 func TestConformanceSharedMemory(t *testing.T) { conformance(t, sharedMemory) }

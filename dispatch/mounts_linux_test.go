@@ -8,10 +8,11 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/internal/testhost"
 )
 
 func TestFullDisk(t *testing.T) {
-	if !inMountNamespace(t) {
+	if !testhost.Isolated(t) {
 		return
 	}
 	disk := mountTmpfs(t, tempDir(t)+"/disk", "size=32m,nr_inodes=64")
@@ -54,7 +55,7 @@ func TestFullDisk(t *testing.T) {
 }
 
 func TestMountInsideDestIsRefusedBeforeTheCommit(t *testing.T) {
-	if !inMountNamespace(t) {
+	if !testhost.Isolated(t) {
 		return
 	}
 	old, source := files{"a": "old", "d/b": "old", "z": "old"}, files{"a": "new", "d/b": "new", "z": "new"}.write(t)
@@ -79,7 +80,7 @@ func TestInAContainer(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can become another user")
 	}
-	if !inMountNamespace(t) {
+	if !testhost.Isolated(t) {
 		return
 	}
 	volumes := tempDir(t)

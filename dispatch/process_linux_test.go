@@ -25,9 +25,8 @@ import (
 )
 
 const (
-	jobEnv       = "HEADRACE_TEST_JOB"
-	namespaceEnv = "HEADRACE_TEST_NAMESPACE"
-	nobody       = 65534
+	jobEnv = "HEADRACE_TEST_JOB"
+	nobody = 65534
 )
 
 // A job is what a child process of this test binary does: serve, or pull.
@@ -281,41 +280,6 @@ func (c *child) succeeds(t testing.TB) dispatch.Result {
 		t.Fatalf("the pull failed: %v: %s", c.ProcessState, last.Error)
 	}
 	return last.Result
-}
-
-// cannot skips a test that this machine cannot stage, except in CI.
-func cannot(t *testing.T, format string, args ...any) {
-	t.Helper()
-	if os.Getenv("CI") != "" {
-		t.Fatalf(format, args...)
-	}
-	t.Skipf(format, args...)
-}
-
-// inMountNamespace reports whether the test has its own. If not, it runs the
-// test again in a process that does.
-func inMountNamespace(t *testing.T) bool {
-	if os.Getenv(namespaceEnv) != "" {
-		check(t, unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
-		return true
-	}
-	t.Parallel()
-	var output logBuffer
-	run := exec.Command("/proc/self/exe", "-test.run=^"+t.Name()+"$")
-	run.Env, run.Stdout, run.Stderr = slices.Concat(os.Environ(), []string{namespaceEnv + "=1"}), &output, &output
-	run.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS}
-	if os.Geteuid() != 0 {
-		run.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
-		run.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
-		run.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
-	}
-	if err := run.Start(); err != nil {
-		cannot(t, "no mount namespace: %v", err)
-	}
-	if err := run.Wait(); err != nil {
-		t.Fatalf("%v\n%s", err, &output)
-	}
-	return false
 }
 
 func mountTmpfs(t *testing.T, dir, settings string) string {

@@ -139,7 +139,7 @@ type cDeviceAttr struct {
 	_              structs.HostLayout
 	_              [13]uint64
 	_              uint32
-	maxQPs         int32 `c:"max_qp"`
+	maxQueuePairs  int32 `c:"max_qp"`
 	maxQPRequests  int32 `c:"max_qp_wr"`
 	_              [4]int32
 	maxCQEntries   int32 `c:"max_cqe"`

@@ -21,8 +21,8 @@ var ErrNoRC = errors.New("the device has no InfiniBand or RoCE reliable connecti
 // A Device is an open adapter with one protection domain. It is safe for
 // concurrent use.
 type Device struct {
-	Name   string
-	MaxQPs int
+	Name          string
+	MaxQueuePairs int
 	// MaxDepth is the most requests that a queue pair can have under way.
 	MaxDepth int
 	// ReadsIssued and ReadsServed bound a queue pair's concurrent RDMA READs, as
@@ -129,7 +129,7 @@ func Open(name string) (*Device, error) {
 	if err != nil {
 		return nil, errors.Join(err, d.Close())
 	}
-	d.MaxQPs = int(attr.maxQPs)
+	d.MaxQueuePairs = int(attr.maxQueuePairs)
 	d.MaxDepth = int(min(attr.maxQPRequests, attr.maxCQEntries))
 	d.ReadsIssued = uint8(min(attr.maxReadsIssued, math.MaxUint8))
 	d.ReadsServed = uint8(min(attr.maxReadsServed, math.MaxUint8))

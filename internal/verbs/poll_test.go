@@ -9,7 +9,7 @@ import (
 func TestPauses(t *testing.T) {
 	for text, want := range map[string][]time.Duration{
 		// After the first, fifth and hundredth empty poll, and after one that found something.
-		"none": {0, 0, 0, 0}, "batch": {160, 160, 160, 0}, " Entry\n": {160, 160, 160, 160}, "adaptive": {0, 40, 160, 0},
+		"none": {0, 0, 0, 0}, "batch": {160, 160, 160, 0}, "Entry\n": {160, 160, 160, 160}, "adaptive": {0, 40, 160, 0},
 	} {
 		p := Polling{Delay: 160}
 		if err := p.Mode.UnmarshalText([]byte(text)); err != nil {

@@ -74,7 +74,7 @@ func (t Tuning) Check() error {
 // device's own limit stands in for it.
 func (t Tuning) fits(d *verbs.Device, p verbs.Port) error {
 	err := cmp.Or(
-		inRange("the number of channels", t.Channels, 1, max(d.MaxQPs, DefaultTuning.Channels)),
+		inRange("the number of channels", t.Channels, 1, max(d.MaxQueuePairs, DefaultTuning.Channels)),
 		inRange("the CQ depth", t.CQDepth, 1, max(d.MaxDepth, DefaultTuning.CQDepth)),
 		inRange("the P_Key index", t.PKeyIndex, 0, max(p.PKeys-1, 0)),
 		inRange("the number of outstanding reads", t.OutstandingReads, 0, int(d.ReadsIssued)),

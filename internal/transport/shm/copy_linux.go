@@ -76,7 +76,8 @@ func (l *lane) nonceVector() []unix.Iovec {
 // readProcess reads as much of l.source as one call takes, and moves it on. The
 // same call reads the peer's nonce, which proves that the pid is still the peer's.
 func (l *lane) readProcess(base int64, local []unix.Iovec) (int64, error) {
-	remote := append(l.remoteVectors[:0], unix.RemoteIovec{Base: uintptr(l.peer.Address), Len: wordSize})
+	remote := l.remoteVectors[:0]
+	remote = append(remote, unix.RemoteIovec{Base: uintptr(l.peer.Address), Len: wordSize})
 	for r := range l.source.Ahead {
 		if len(remote) == memory.MaxVectors {
 			break
