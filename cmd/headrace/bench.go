@@ -11,6 +11,7 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/internal/bench"
+	"github.com/headrace/headrace/internal/setting"
 )
 
 func benchCommand() *cobra.Command {
@@ -38,7 +39,7 @@ Any of --op, --block and --batch chooses one cell instead of the table.`,
 	option(cmd, &cell.Batch, parseCount, "batch", "N", "", "scattered blocks in one operation (default 1)")
 	choice(cmd, &cell.Memory, "memory", "host|cuda", "host", "where the bytes lie")
 	option(cmd, &cell.InFlight, parseCount, "in-flight", "N", "1", "operations under way at once")
-	option(cmd, &cell.Duration, parseDuration, "duration", "TIME", "1s", "how long to time each cell")
+	option(cmd, &cell.Duration, setting.Duration, "duration", "TIME", "1s", "how long to time each cell")
 	asJSON := jsonOption(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -1,12 +1,9 @@
 package main
 
 import (
-	"encoding"
 	"errors"
 	"fmt"
 	"math"
-	"os"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -17,35 +14,27 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/internal/setting"
 )
 
 // readEnvironment gives each option that is not on the command line the value
 // of its variable. An empty variable counts as unset, and a list has commas.
 func readEnvironment(flags *pflag.FlagSet) (err error) {
 	flags.VisitAll(func(flag *pflag.Flag) {
-		name := "HEADRACE_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
-		text := strings.TrimSpace(os.Getenv(name))
+		name, text := setting.Variable(flag.Name)
 		if err != nil || text == "" || flag.Changed || flag.Annotations[cobra.FlagSetByCobraAnnotation] != nil {
 			return
 		}
 		if list, ok := flag.Value.(pflag.SliceValue); ok {
-			err = list.Replace(splitList(text))
+			err = list.Replace(setting.List(text))
 		} else if err = flag.Value.Set(text); err != nil && flag.Value.Type() == "bool" {
-			err = errNotASwitch
+			err = setting.ErrNotASwitch
 		}
 		if err != nil {
 			err = fmt.Errorf("invalid value %q in %s: %w", text, name, err)
 		}
 	})
 	return err
-}
-
-func splitList(text string) []string {
-	items := strings.Split(text, ",")
-	for i := range items {
-		items[i] = strings.TrimSpace(items[i])
-	}
-	return slices.DeleteFunc(items, func(item string) bool { return item == "" })
 }
 
 // A value is an option that a function parses.
@@ -63,24 +52,19 @@ func (v *value) Set(text string) error {
 
 // option adds an option that parse stores in target. Its default is initial, unless that is empty.
 func option[T any](cmd *cobra.Command, target *T, parse func(string) (T, error), name, kind, initial, usage string) {
-	v := &value{kind: kind, parse: func(text string) (err error) {
-		*target, err = parse(text)
-		return err
-	}}
-	cmd.Flags().Var(v, name, usage)
-	if initial != "" {
-		must(v.Set(initial))
-		cmd.Flags().Lookup(name).DefValue = initial
-	}
-	must(cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(words(kind), cobra.ShellCompDirectiveNoFileComp)))
+	addOptions(cmd, setting.New(target, parse, name, kind, initial, usage))
 }
 
-// words returns the choices of a kind such as "read|write", and none for one such as "SIZE".
-func words(kind string) []string {
-	if !strings.Contains(kind, "|") {
-		return nil
+func addOptions(cmd *cobra.Command, settings ...setting.Setting) {
+	for _, s := range settings {
+		v := &value{kind: s.Kind, parse: s.Set}
+		cmd.Flags().Var(v, s.Name, s.Usage)
+		if s.Default != "" {
+			must(v.Set(s.Default))
+			cmd.Flags().Lookup(s.Name).DefValue = s.Default
+		}
+		must(cmd.RegisterFlagCompletionFunc(s.Name, cobra.FixedCompletions(setting.Words(s.Kind), cobra.ShellCompDirectiveNoFileComp)))
 	}
-	return strings.Split(kind, "|")
 }
 
 // must is for errors that only a mistake in this package can cause.
@@ -92,17 +76,7 @@ func must(err error) {
 
 // choice adds an option that takes one of the words of kind.
 func choice[T any](cmd *cobra.Command, target *T, name, kind, initial, usage string) {
-	option(cmd, target, func(text string) (chosen T, err error) {
-		if text = strings.ToLower(text); !slices.Contains(words(kind), text) {
-			return chosen, fmt.Errorf("use one of %s", strings.Join(words(kind), ", "))
-		}
-		if named, ok := any(&chosen).(encoding.TextUnmarshaler); ok {
-			err = named.UnmarshalText([]byte(text))
-		} else {
-			_, err = fmt.Sscan(text, &chosen)
-		}
-		return chosen, err
-	}, name, kind, initial, usage)
+	addOptions(cmd, setting.Choice(target, name, kind, initial, usage))
 }
 
 // listApart gives the options that add adds a section of their own in the help.
@@ -124,36 +98,6 @@ func listApart(cmd *cobra.Command, heading string, add func()) {
 		cmd.Printf("\n%s:\n%s", heading, section)
 		return err
 	})
-}
-
-var errNotASwitch = errors.New("use true or false")
-
-func parseSwitch(text string) (bool, error) {
-	on, err := strconv.ParseBool(text)
-	if err != nil {
-		return false, errNotASwitch
-	}
-	return on, nil
-}
-
-// parseDuration takes a bare number as seconds.
-func parseDuration(text string) (time.Duration, error) {
-	if _, err := strconv.ParseFloat(text, 64); err == nil {
-		text += "s"
-	}
-	duration, err := time.ParseDuration(strings.ToLower(strings.ReplaceAll(text, " ", "")))
-	if err != nil || duration < 0 {
-		return 0, errors.New("use a time such as 500ms, 30s or 5m")
-	}
-	return duration, nil
-}
-
-func parseTimeout(text string) (time.Duration, error) {
-	timeout, err := parseDuration(text)
-	if err == nil && timeout == 0 {
-		err = errors.New("every operation has a deadline, so use a time above 0")
-	}
-	return timeout, err
 }
 
 func parseSize(text string) (int64, error) {
@@ -181,20 +125,16 @@ func parseCount(text string) (int, error) {
 // engineOptions adds the options of every command that has an engine.
 func engineOptions(cmd *cobra.Command, config *headrace.Config) {
 	logOptions(cmd, config)
-	choice(cmd, &config.Encrypt, "encrypt", "auto|always|never", "auto", "when to use TLS; auto encrypts TCP that leaves the host")
-	option(cmd, &config.RDMADevices, func(text string) ([]string, error) {
-		return append(config.RDMADevices, splitList(text)...), nil
-	}, "rdma-devices", "A,B", "", "the RDMA devices to use (default all usable ones)")
-	option(cmd, &config.Timeout, parseTimeout, "timeout", "TIME", headrace.DefaultTimeout.String(), "how long to go without progress")
+	addOptions(cmd, setting.Engine(config)...)
 	config.RDMA = new(headrace.DefaultRDMATuning())
-	listApart(cmd, "RDMA tuning, which docs/rdma.md explains", func() { tuningOptions(cmd, config.RDMA) })
+	listApart(cmd, "RDMA tuning, which docs/rdma.md explains", func() { addOptions(cmd, setting.Tuning(config.RDMA)...) })
 }
 
 // dialOptions adds the options of a command that connects.
 func dialOptions(cmd *cobra.Command, config *headrace.Config, wait *time.Duration) {
 	engineOptions(cmd, config)
-	choice(cmd, &config.Transport, "transport", "auto|rdma|shm|tcp", "auto", "require a path")
-	option(cmd, wait, parseDuration, "wait", "TIME", "", "how long to wait for the other end to come up (default not at all)")
+	addOptions(cmd, setting.Transport(&config.Transport))
+	option(cmd, wait, setting.Duration, "wait", "TIME", "", "how long to wait for the other end to come up (default not at all)")
 }
 
 // settleTransport makes --encrypt always ask for TCP, which is then no fallback to log.

@@ -6,6 +6,8 @@ import (
 	"time"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/headrace/headrace/internal/setting"
 )
 
 // parses checks what a parser makes of each text, and that it refuses the others.
@@ -26,7 +28,7 @@ func parses[T comparable](t *testing.T, parse func(string) (T, error), valid map
 func TestValues(t *testing.T) {
 	parses(t, parseSize, map[string]int64{"512": 512, "4KiB": 4096, "4 kib": 4096, "4KB": 4000, "1.5MiB": 3 << 19},
 		"", "0", "-1", "4K", "1,5MiB", "8EiB", "big")
-	parses(t, parseDuration, map[string]time.Duration{"0": 0, "1.5": 1500 * time.Millisecond, "2 M": 2 * time.Minute, "1h30m": 90 * time.Minute},
+	parses(t, setting.Duration, map[string]time.Duration{"0": 0, "1.5": 1500 * time.Millisecond, "2 M": 2 * time.Minute, "1h30m": 90 * time.Minute},
 		"", "-1", "inf", "1,5s", "9999999999999h")
 	parses(t, parseCount, map[string]int{"1": 1, "1024": 1024}, "", "0", "1.5", "1,024")
 	parses(t, parseListen, map[string]string{"9000": ":9000", "host": "host:7400", "::1": "[::1]:7400", "[::]:0": "[::]:0"}, "", "-1", "a b")
@@ -41,7 +43,7 @@ func FuzzValues(f *testing.F) {
 		if size, err := parseSize(text); err == nil && size < 1 {
 			t.Errorf("%q is a size of %d", text, size)
 		}
-		if timeout, err := parseTimeout(text); err == nil && timeout <= 0 {
+		if timeout, err := setting.Timeout(text); err == nil && timeout <= 0 {
 			t.Errorf("%q is a timeout of %v", text, timeout)
 		}
 		if shown := printable(text); !isInert(shown) {
