@@ -47,6 +47,7 @@ type Engine struct {
 	served    registry[wire.ID, *servedLane]
 	unsettled unsettledWrites
 	stats     counters
+	copiers   crew
 	// mismatchLogged is the second of the last warning about a wrong key.
 	mismatchLogged atomic.Int64
 }

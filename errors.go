@@ -34,8 +34,8 @@ var (
 	ErrRights = errors.New("the export does not grant that right")
 	// ErrRange means that a span or range lies outside its region or export.
 	ErrRange = errors.New("out of range")
-	// ErrStorage means that a file could not be read or written, at either end.
-	ErrStorage = errors.New("file error")
+	// ErrStorage means that a file or a GPU could not be read or written, at either end.
+	ErrStorage = errors.New("storage error")
 	// ErrNoListener means that the peer takes no stream of that name.
 	ErrNoListener = errors.New("the peer does not listen for that stream")
 
@@ -120,7 +120,7 @@ func printable(text string) string {
 	return text
 }
 
-// storageError marks what a cursor met in a file.
+// storageError marks what a cursor met in a file or a GPU.
 func storageError(err error) error {
 	if err == nil {
 		return nil

@@ -21,7 +21,7 @@ func TestTable(t *testing.T) {
 			for _, remote := range locations {
 				_, err := headrace.Supports(transport, local, remote)
 				unsupported, refused := errors.AsType[*headrace.UnsupportedError](err)
-				if want := transport == 99 || local == headrace.GPU || remote == headrace.GPU; refused != want {
+				if want := transport == 99; refused != want {
 					t.Errorf("%v from %v to %v: %v", transport, local, remote, err)
 				} else if refused && (unsupported.Reason == "" || unsupported.Local != local || unsupported.Remote != remote) {
 					t.Errorf("%v from %v to %v: %+v", transport, local, remote, unsupported)

@@ -43,7 +43,7 @@ type Peer struct {
 	quit   context.CancelCauseFunc
 	done   chan struct{}
 
-	workers     atomic.Int32 // goroutines that are moving pieces
+	workers     crew
 	servedLanes atomic.Int32
 	// tunnels is set once a TCP lane has had to go inside the control channel.
 	tunnels atomic.Bool

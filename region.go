@@ -103,7 +103,7 @@ func (e *Engine) newRegion(bytes *memory.Region, release func() error) (*Region,
 	return r, nil
 }
 
-// Bytes returns a host region's memory, and nil for files. Memory from Alloc
+// Bytes returns a host region's memory, and otherwise nil. Memory from Alloc
 // must not be touched after Close.
 func (r *Region) Bytes() []byte { return r.memory.Bytes() }
 
@@ -112,8 +112,11 @@ func (r *Region) Size() int64 { return r.memory.Size() }
 
 // Location returns where the region lies.
 func (r *Region) Location() Location {
-	if r.memory.IsHost() {
+	switch {
+	case r.memory.IsHost():
 		return Host
+	case r.memory.IsGPU():
+		return GPU
 	}
 	return File
 }

@@ -27,6 +27,9 @@ type Features struct {
 	// the system refuses that, as past the memlock limit, the peer's engine moves
 	// them over the same transport. Result.Direct says which happened.
 	DirectRead, DirectWrite bool
+	// Staged: a GPU's bytes go through pinned host memory. So they do for other
+	// pairs, where CUDA IPC or GPUDirect RDMA does not work.
+	Staged bool
 }
 
 type pair struct {
@@ -40,16 +43,31 @@ var table = map[pair]Features{
 	{SharedMemory, Host, File}: {},
 	{SharedMemory, File, Host}: {},
 	{SharedMemory, File, File}: {},
+	{SharedMemory, GPU, GPU}:   {DirectRead: true}, // by CUDA IPC, as are writes
+	{SharedMemory, GPU, Host}:  {DirectRead: true, Staged: true},
+	{SharedMemory, Host, GPU}:  {Staged: true},
+	{SharedMemory, GPU, File}:  {Staged: true},
+	{SharedMemory, File, GPU}:  {Staged: true},
 
 	{RDMA, Host, Host}: {CrossHost: true, DirectRead: true, DirectWrite: true},
 	{RDMA, Host, File}: {CrossHost: true},
 	{RDMA, File, Host}: {CrossHost: true},
 	{RDMA, File, File}: {CrossHost: true},
+	{RDMA, GPU, GPU}:   {CrossHost: true, DirectRead: true, DirectWrite: true}, // by GPUDirect
+	{RDMA, GPU, Host}:  {CrossHost: true, DirectRead: true, DirectWrite: true},
+	{RDMA, Host, GPU}:  {CrossHost: true, DirectRead: true, DirectWrite: true},
+	{RDMA, GPU, File}:  {CrossHost: true, Staged: true},
+	{RDMA, File, GPU}:  {CrossHost: true, Staged: true},
 
 	{TCP, Host, Host}: {CrossHost: true, Encryptable: true},
 	{TCP, Host, File}: {CrossHost: true, Encryptable: true},
 	{TCP, File, Host}: {CrossHost: true, Encryptable: true},
 	{TCP, File, File}: {CrossHost: true, Encryptable: true},
+	{TCP, GPU, GPU}:   {CrossHost: true, Encryptable: true, Staged: true},
+	{TCP, GPU, Host}:  {CrossHost: true, Encryptable: true, Staged: true},
+	{TCP, Host, GPU}:  {CrossHost: true, Encryptable: true, Staged: true},
+	{TCP, GPU, File}:  {CrossHost: true, Encryptable: true, Staged: true},
+	{TCP, File, GPU}:  {CrossHost: true, Encryptable: true, Staged: true},
 }
 
 // An UnsupportedError says that a transport cannot join two locations.
@@ -72,11 +90,7 @@ func Supports(t Transport, local, remote Location) (Features, error) {
 			return features, nil
 		}
 	}
-	reason := "no such transport or location"
-	if t < transportCount && max(local, remote) == GPU {
-		reason = "GPU memory is not supported yet; copy through a host region"
-	}
-	return Features{}, &UnsupportedError{t, local, remote, reason}
+	return Features{}, &UnsupportedError{t, local, remote, "no such transport or location"}
 }
 
 var preference = []Transport{SharedMemory, RDMA, TCP}

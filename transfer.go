@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/headrace/headrace/internal/memory"
 	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/wire"
 )
@@ -110,6 +109,8 @@ type transfer struct {
 	message []byte
 
 	callerChecks bool
+	// awaitStream is nil unless the caller's work on the GPU must end first.
+	awaitStream func(context.Context) error
 }
 
 func (r *Remote) newTransfer(access Rights, local *Region, spans []Span, options []Option) *transfer {
@@ -149,6 +150,11 @@ func (x *transfer) run(ctx context.Context) (Result, error) {
 // runHeld holds the region and the remote open, and ends when either is closed.
 func (x *transfer) runHeld(ctx context.Context) (Result, error) {
 	peer := x.remote.peer
+	if x.awaitStream != nil {
+		if err := x.awaitStream(ctx); err != nil {
+			return Result{}, err
+		}
+	}
 	if err := errors.Join(ctx.Err(), x.checkArguments(), peer.Err()); err != nil {
 		return Result{}, err
 	}
@@ -193,7 +199,7 @@ func (x *transfer) checkArguments() error {
 func (x *transfer) attempt(ctx context.Context) (result Result, again bool, err error) {
 	a := x.remote.attachment()
 	defer a.release()
-	total, err := x.measure(a.Size)
+	total, err := measure(x.spans, x.local.Size(), a.Size)
 	if err == nil {
 		result, err = (&batch{transfer: x, attachment: a}).run(ctx, total)
 	}
@@ -203,20 +209,4 @@ func (x *transfer) attempt(ctx context.Context) (result Result, again bool, err 
 		}
 	}
 	return result, false, err
-}
-
-// measure checks the spans and adds them up.
-func (x *transfer) measure(exportSize int64) (total int64, err error) {
-	localSize := x.local.Size()
-	for i, s := range x.spans {
-		switch total += s.Length; {
-		case !memory.Range{Offset: s.Local, Length: s.Length}.Within(localSize):
-			return 0, fmt.Errorf("%w: span %d is %d bytes at %d of a local region of %d", ErrRange, i, s.Length, s.Local, localSize)
-		case !memory.Range{Offset: s.Remote, Length: s.Length}.Within(exportSize):
-			return 0, fmt.Errorf("%w: span %d is %d bytes at %d of an export of %d", ErrRange, i, s.Length, s.Remote, exportSize)
-		case total < 0:
-			return 0, fmt.Errorf("%w: the spans' lengths overflow", ErrRange)
-		}
-	}
-	return total, nil
 }

@@ -12,15 +12,16 @@ var ErrShrunk = errors.New("the file is shorter than when it was registered")
 
 // A Cursor walks ranges of a region as one run of bytes: a payload.
 //
-// A file error does not stop it. It keeps the first one for Finish, and from
+// An error of a file or a GPU does not stop it. It keeps the first one for Finish, and from
 // then on gives zeros and drops what it is given. So both ends of a lane stay in
-// step, and transports need not handle file errors at all.
+// step, and transports need not handle such errors at all.
 type Cursor struct {
 	region *Region
 	ranges []Range
 	used   int64 // of ranges[0]
 	left   int64
 	extent Extent // the open file, if its Size is not 0
+	stager stager
 	err    error
 }
 
@@ -53,8 +54,9 @@ func (c *Cursor) StartDropping(n int64, err error) {
 // nowhere is a file region whose files a failed cursor never asks for.
 var nowhere = &Region{files: struct{ FileSet }{}, fd: -1}
 
-// Finish lets go of the region and returns the first file error.
+// Finish lets go of the region and returns the first error.
 func (c *Cursor) Finish() error {
+	c.Settle()
 	c.closeExtent()
 	err := c.err
 	*c = Cursor{}
@@ -82,7 +84,7 @@ func (c *Cursor) Peek() Piece {
 	piece.FDOffset = region.base + piece.Offset
 	if region.IsHost() {
 		piece.Bytes = region.bytes[piece.Offset : piece.Offset+piece.Length]
-	} else if c.openExtent(piece.FDOffset) {
+	} else if region.IsFiles() && c.openExtent(piece.FDOffset) {
 		piece.FD = c.extent.FD
 		piece.FDOffset -= c.extent.Start
 		piece.Length = min(piece.Length, c.extent.Size-piece.FDOffset)
@@ -113,6 +115,12 @@ func (c *Cursor) Ahead(yield func(Range) bool) {
 
 // Gather fills p from the region and moves on. p must not be longer than Len.
 func (c *Cursor) Gather(p []byte) {
+	if c.region.IsGPU() {
+		_ = c.Drain(int64(len(p)), func(part []byte) error {
+			p = p[copy(p, part):]
+			return nil
+		})
+	}
 	for len(p) > 0 {
 		piece := c.Peek()
 		part := p[:min(piece.Length, int64(len(p)))]
@@ -133,6 +141,11 @@ func (c *Cursor) Gather(p []byte) {
 
 // Scatter stores p in the region and moves on. p must not be longer than Len.
 func (c *Cursor) Scatter(p []byte) {
+	for len(p) > 0 && c.room() != nil {
+		n := copy(c.room(), p)
+		c.upload(int64(n))
+		p = p[n:]
+	}
 	for len(p) > 0 {
 		piece := c.Peek()
 		part := p[:min(piece.Length, int64(len(p)))]

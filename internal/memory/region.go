@@ -36,13 +36,14 @@ type Extent struct {
 	Start, Size int64
 }
 
-// A Region is host memory or a set of files. Its owner keeps Close from
+// A Region is host memory, GPU memory or a set of files. Its owner keeps Close from
 // overlapping any other use.
 type Region struct {
 	bytes []byte
 	files FileSet
+	gpu   *gpuMemory
 	fd    int   // the descriptor behind bytes, or -1
-	base  int64 // where the region starts in fd or files
+	base  int64 // where the region starts in fd, files or gpu
 	size  int64
 	free  func() error
 
@@ -65,7 +66,7 @@ func OfFiles(files FileSet) *Region {
 // View returns part of r as a region with registrations of its own. Closing
 // the view drops those and leaves the bytes. It must be closed before r is.
 func (r *Region) View(part Range) *Region {
-	view := &Region{files: r.files, fd: r.fd, base: r.base + part.Offset, size: part.Length}
+	view := &Region{files: r.files, gpu: r.gpu, fd: r.fd, base: r.base + part.Offset, size: part.Length}
 	if r.IsHost() {
 		end := part.Offset + part.Length
 		view.bytes = r.bytes[part.Offset:end:end]
@@ -77,9 +78,12 @@ func (r *Region) View(part Range) *Region {
 func (r *Region) Size() int64 { return r.size }
 
 // IsHost reports whether the region is host memory.
-func (r *Region) IsHost() bool { return r.files == nil }
+func (r *Region) IsHost() bool { return r.files == nil && r.gpu == nil }
 
-// Bytes returns the memory of a host region, and nil for files.
+// IsFiles reports whether the region is a set of files.
+func (r *Region) IsFiles() bool { return r.files != nil }
+
+// Bytes returns the memory of a host region, and otherwise nil.
 func (r *Region) Bytes() []byte { return r.bytes }
 
 // Backing returns the descriptor through which another process can map the

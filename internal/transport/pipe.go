@@ -91,6 +91,9 @@ func (p *Pipe) Queue(b []byte) { p.out = append(p.out, b...) }
 // QueuePayload adds up to limit bytes of src to the output, and flushes once a
 // staging buffer is full.
 func (p *Pipe) QueuePayload(src *memory.Cursor, limit int64) error {
+	if src.Region().IsGPU() && limit >= memory.StagingSize { // it is staged already
+		return src.Drain(limit, p.WriteNow)
+	}
 	if int64(cap(p.out)-len(p.out)) < limit && p.staging == nil && len(p.out) < memory.StagingSize {
 		p.small, p.staging = p.out[:0], memory.BorrowStaging()
 		p.out = append(p.staging[:0], p.out...)
@@ -112,6 +115,16 @@ func (p *Pipe) Flush() error {
 	n, err := p.conn.Write(p.out)
 	p.Moved(int64(n))
 	p.Sent()
+	return err
+}
+
+// WriteNow sends the output and then b, from where it lies.
+func (p *Pipe) WriteNow(b []byte) error {
+	if err := p.Flush(); err != nil {
+		return err
+	}
+	n, err := p.conn.Write(b)
+	p.Moved(int64(n))
 	return err
 }
 

@@ -134,7 +134,7 @@ func (l *lane) Import() (_ transport.Handle, err error) {
 }
 
 func (l *lane) Copy(access transport.Access, region *memory.Region, local []memory.Range, from transport.Handle, remote []memory.Range) error {
-	if access != transport.Read || !region.IsHost() {
+	if access != transport.Read || region.IsFiles() {
 		return transport.ErrNotDirect
 	}
 	h := from.(*handle)

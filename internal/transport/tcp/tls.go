@@ -94,22 +94,13 @@ type tlsLane struct{ pipe *transport.Pipe }
 func (l *tlsLane) Send(src *memory.Cursor) (lent bool, err error) {
 	for src.Len() > 0 && err == nil {
 		if piece := src.Peek(); len(piece.Bytes) >= tlsStep {
-			err = l.sendInPlace(piece.Bytes[:tlsStep])
+			err = l.pipe.WriteNow(piece.Bytes[:tlsStep])
 			src.Advance(tlsStep)
 		} else {
 			err = l.pipe.QueuePayload(src, piece.Length)
 		}
 	}
 	return false, err
-}
-
-func (l *tlsLane) sendInPlace(b []byte) error {
-	if err := l.pipe.Flush(); err != nil {
-		return err
-	}
-	n, err := l.pipe.Conn().Write(b)
-	l.pipe.Moved(int64(n))
-	return err
 }
 
 func (l *tlsLane) Receive(dst *memory.Cursor) error {
