@@ -91,7 +91,7 @@ func (s *Server) offer(ctx context.Context, request manifest.Request, out *manif
 			s.logger.Warn("a file changed though its size and times did not, so the tree is hashed again", "file", path)
 		}
 	}
-	if err := s.hasher.CheckVersion(ctx, part, request.Expect); err != nil {
+	if _, err := s.hasher.CheckVersion(ctx, part, request.Expect); err != nil {
 		return err
 	}
 
@@ -106,6 +106,8 @@ func (s *Server) offer(ctx context.Context, request manifest.Request, out *manif
 	if err != nil {
 		return err
 	}
+	s.offers.Store(export.Token(), part)
+	defer s.offers.Delete(export.Token())
 	// The export outlasts a failure too, so that the puller learns of that from
 	// the manifest, with its reason, and not from a read.
 	finish(s.sendManifest(ctx, part, export.Token(), out))

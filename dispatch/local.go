@@ -43,7 +43,7 @@ func (o *localOrigin) list(ctx context.Context, _ []int64) (offer, error) {
 	}
 	logOmitted(o.Logger, t)
 	hasher := tree.NewHasher(o.Expect != "")
-	if err := hasher.CheckVersion(ctx, t, o.expected()); err != nil {
+	if _, err := hasher.CheckVersion(ctx, t, o.expected()); err != nil {
 		return nil, err
 	}
 	return &localOffer{hasher.Catalog(t), t, &o.paths}, nil

@@ -57,9 +57,10 @@ type offer interface {
 	Close()
 }
 
-// A pull is one call of Pull.
+// A pull is one call of Pull, or an open checkpoint, which has no dest.
 type pull struct {
 	PullOptions
+	verb  string // for messages
 	dest  string
 	sink  dirsink.Options
 	paths pathsUsed
@@ -90,7 +91,12 @@ func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest s
 	}
 	defer from.close()
 
-	result, err := p.run(ctx, from)
+	// Each attempt keeps what the last had staged, as far as that matches the source as it is then.
+	var result Result
+	err = p.persist(ctx, from, func(disputed []int64) (err error) {
+		result, err = p.attempt(ctx, from, disputed)
+		return err
+	})
 	if err != nil {
 		return Result{}, cmp.Or(ctx.Err(), err)
 	}
@@ -108,6 +114,11 @@ func newPull(sources []Source, dest string, opts PullOptions) (*pull, error) {
 	case dest == "":
 		return nil, errors.New("the destination is empty")
 	}
+	return prepare("pull", dest, opts)
+}
+
+// prepare checks the options, and fills in their defaults.
+func prepare(verb, dest string, opts PullOptions) (*pull, error) {
 	if err := opts.Validate(); err != nil {
 		return nil, err
 	}
@@ -116,7 +127,7 @@ func newPull(sources []Source, dest string, opts PullOptions) (*pull, error) {
 		opts.Progress = new(Progress)
 	}
 	opts.Progress.reset()
-	p := &pull{PullOptions: opts, dest: dest}
+	p := &pull{PullOptions: opts, verb: verb, dest: dest}
 	filter, errFilter := opts.Filter.compile()
 	modes, errModes := chmod.Parse(opts.Chmod)
 	p.sink = dirsink.Options{
@@ -139,22 +150,21 @@ func (p *pull) advance() int64 {
 	return now.FetchedBytes + p.furthest + p.waits
 }
 
-// run makes attempts until one commits. Each keeps what the last had staged, as
-// far as that matches the source as it is then.
-func (p *pull) run(ctx context.Context, from origin) (Result, error) {
+// persist makes attempts until one succeeds, while the source is lost or changes.
+func (p *pull) persist(ctx context.Context, from origin, attempt func(disputed []int64) error) error {
 	var disputed []int64
 	for changes := 0; ; {
-		result, err := p.attempt(ctx, from, disputed)
+		err := attempt(disputed)
 		switch {
 		case err == nil || ctx.Err() != nil:
-			return result, err
+			return err
 		case !errors.Is(err, ErrChanged) && !errors.Is(err, headrace.ErrStorage) && !errors.Is(err, dirsink.ErrAgain):
 			if err := from.regain(ctx, err); err != nil {
-				return result, err
+				return err
 			}
 			continue
 		case changes == maxChanges:
-			return result, err
+			return err
 		}
 		changes++
 		p.Logger.Info("listing the source again", "reason", err)

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"sync"
 	"time"
 
@@ -31,13 +30,15 @@ type remoteOrigin struct {
 	engine *headrace.Engine
 	source Source
 	peer   *headrace.Peer
+	// disconnected means that peer has been closed, and no other has taken its place.
+	disconnected bool
 
 	// A lost source is tried until giveUp, which only progress puts off.
 	giveUp       time.Time
 	doneWhenLost int64
 }
 
-func connect(ctx context.Context, p *pull, engine *headrace.Engine, source Source) (origin, error) {
+func connect(ctx context.Context, p *pull, engine *headrace.Engine, source Source) (*remoteOrigin, error) {
 	if engine == nil {
 		return nil, fmt.Errorf("pull from %s: a source that is not local needs an engine", source.address)
 	}
@@ -50,10 +51,10 @@ func connect(ctx context.Context, p *pull, engine *headrace.Engine, source Sourc
 	return &remoteOrigin{pull: p, engine: engine, source: source, peer: peer, doneWhenLost: -1}, nil
 }
 
-func (o *remoteOrigin) close() { _ = o.peer.Close() }
-
-// errServerStopped is how a manifest ends when its server is closed.
-var errServerStopped = fmt.Errorf("%w: the server has stopped", headrace.ErrPeerLost)
+func (o *remoteOrigin) close() {
+	o.disconnected = true
+	_ = o.peer.Close()
+}
 
 func (o *remoteOrigin) regain(ctx context.Context, lost error) error {
 	timedOut := errors.Is(lost, headrace.ErrTimeout)
@@ -79,9 +80,11 @@ func (o *remoteOrigin) regain(ctx context.Context, lost error) error {
 	peer, err := o.engine.Await(ctx, o.source.address, time.Until(o.giveUp))
 	switch {
 	case err == nil:
-		o.peer = peer
+		o.peer, o.disconnected = peer, false
 	case errors.Is(err, headrace.ErrKeyMismatch):
 		return err
+	case o.dest == "":
+		return fmt.Errorf("%w; it did not come back in time", lost)
 	default:
 		return fmt.Errorf("%w; it did not come back in time, and the same command resumes the pull", lost)
 	}
@@ -89,27 +92,27 @@ func (o *remoteOrigin) regain(ctx context.Context, lost error) error {
 }
 
 func (o *remoteOrigin) list(ctx context.Context, disputed []int64) (offer, error) {
-	stream, err := o.peer.OpenStream(ctx, streamName)
-	if errors.Is(err, headrace.ErrNoListener) {
-		return nil, fmt.Errorf("%s is a Headrace engine, but it serves no files: %w", o.source.address, headrace.ErrNoListener)
-	} else if err != nil {
+	return o.request(ctx, o.expected(), disputed)
+}
+
+func (o *remoteOrigin) request(ctx context.Context, expect string, disputed []int64) (*remoteOffer, error) {
+	stream, err := o.converse(ctx, streamName)
+	if err != nil {
 		return nil, err
 	}
-	r := &remoteOffer{remoteOrigin: o, stream: stream}
-	r.manifest = manifest.NewReader(r)
-	err = r.await(ctx, func() error {
+	r := &remoteOffer{remoteOrigin: o, stream: stream, manifest: manifest.NewReader(stream)}
+	err = stream.await(ctx, func() error {
 		request := manifest.Request{
 			Subdir: o.source.subdir, Include: o.Filter.Include, Exclude: o.Filter.Exclude,
-			Expect: o.expected(), Timeout: o.Timeout, Disputed: disputed,
+			Expect: expect, Timeout: o.Timeout, Disputed: disputed,
 		}
 		if err := request.Write(stream); err != nil {
 			return err
 		}
-		var token string
-		if r.listing, token, err = r.manifest.Listing(); err != nil {
+		if r.listing, r.token, err = r.manifest.Listing(); err != nil {
 			return err
 		}
-		r.files, err = o.peer.Attach(ctx, token)
+		r.files, err = o.peer.Attach(ctx, r.token)
 		return err
 	})
 	if err != nil {
@@ -122,7 +125,8 @@ func (o *remoteOrigin) list(ctx context.Context, disputed []int64) (offer, error
 // A remoteOffer is one manifest, and the export of its files.
 type remoteOffer struct {
 	*remoteOrigin
-	stream   *headrace.Stream
+	stream   *conversation
+	token    string
 	manifest *manifest.Reader
 	listing  *manifest.Listing
 	files    *headrace.Remote
@@ -134,31 +138,8 @@ type remoteOffer struct {
 	}
 }
 
-// Read gives each read of the manifest the whole timeout.
-func (r *remoteOffer) Read(p []byte) (int, error) {
-	_ = r.stream.SetReadDeadline(time.Now().Add(r.Timeout))
-	n, err := r.stream.Read(p)
-	switch {
-	case errors.Is(err, io.EOF):
-		err = errServerStopped
-	case errors.Is(err, os.ErrDeadlineExceeded) && !errors.Is(err, headrace.ErrTimeout):
-		err = fmt.Errorf("%w: no progress in %v", headrace.ErrTimeout, r.Timeout)
-	}
-	return n, err
-}
-
-// await runs steps on the stream, and closes it if ctx ends first.
-func (r *remoteOffer) await(ctx context.Context, steps func() error) error {
-	defer context.AfterFunc(ctx, func() { _ = r.stream.Close() })()
-	err := steps()
-	if err == nil || err == io.EOF { //nolint:errorlint // only a bare EOF is the seal
-		return err
-	}
-	return fmt.Errorf("pull from %s: %w", r.source.address, err)
-}
-
 func (r *remoteOffer) Hashes(ctx context.Context) (hashes []manifest.Hash, err error) {
-	err = r.await(ctx, func() error {
+	err = r.stream.await(ctx, func() error {
 		hashes, err = r.manifest.Hashes()
 		return err
 	})
@@ -170,7 +151,6 @@ func (r *remoteOffer) Version() string            { return r.manifest.Version() 
 func (r *remoteOffer) lookahead() int             { return remoteLookahead }
 
 func (r *remoteOffer) acknowledge() {
-	_ = r.stream.SetWriteDeadline(time.Now().Add(r.Timeout))
 	_, _ = io.WriteString(r.stream, manifest.Receipt)
 }
 
@@ -183,7 +163,9 @@ func (r *remoteOffer) Close() {
 }
 
 // NewFetcher has fetchers share regions, each of one huge page.
-func (r *remoteOffer) NewFetcher() (pipeline.Fetcher, error) {
+func (r *remoteOffer) NewFetcher() (pipeline.Fetcher, error) { return r.newFetcher() }
+
+func (r *remoteOffer) newFetcher() (*remoteFetcher, error) {
 	b := &r.buffers
 	b.Lock()
 	defer b.Unlock()
@@ -214,12 +196,17 @@ func (f *remoteFetcher) Fetch(ctx context.Context, chunks []pipeline.Chunk) ([]b
 		f.spans = append(f.spans, headrace.Span{Local: used, Remote: offset, Length: int64(chunk.Length)})
 		used += int64(chunk.Length)
 	}
-	result, err := f.offer.files.Read(ctx, f.buffer, f.spans, headrace.CallerChecks())
+	return f.read(ctx, f.offer.files, f.spans, used-f.start)
+}
+
+// read returns the first size bytes of the fetcher's part, which the caller must verify.
+func (f *remoteFetcher) read(ctx context.Context, from *headrace.Remote, spans []headrace.Span, size int64) ([]byte, error) {
+	result, err := from.Read(ctx, f.buffer, spans, headrace.CallerChecks())
 	if err != nil {
 		return nil, err
 	}
 	f.offer.paths.add(result.Transport.String(), result.Encrypted)
-	return f.buffer.Bytes()[f.start:used], nil
+	return f.buffer.Bytes()[f.start:][:size], nil
 }
 
 func (f *remoteFetcher) Close() {}

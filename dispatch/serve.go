@@ -32,7 +32,7 @@ const (
 // A Server offers one tree or file to the peers of an engine.
 type Server struct {
 	engine    *headrace.Engine
-	listener  *headrace.StreamListener
+	listeners listeners
 	logger    *slog.Logger
 	hasher    *tree.Hasher
 	lister    *tree.Lister
@@ -41,11 +41,13 @@ type Server struct {
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
-	progress atomic.Pointer[ServeProgress]
-	ready    chan struct{}
-	readyErr error
-	closed   atomic.Bool
-	pulls    struct{ active, finished, failed atomic.Int64 }
+	progress  atomic.Pointer[ServeProgress]
+	ready     chan struct{}
+	readyErr  error
+	closed    atomic.Bool
+	offers    sync.Map // from the token of each export of files to its *tree.Tree
+	gatherers atomic.Int64
+	pulls     struct{ active, finished, failed atomic.Int64 }
 }
 
 // ServeStats counts pulls since the server started. A pull that lists the tree
@@ -67,7 +69,7 @@ type ServeProgress struct {
 
 // Serve returns as soon as pullers may connect, and hashes in the background.
 // Each pull gets the tree as it is when that pull starts. An engine can have one
-// server at a time.
+// server or publisher at a time.
 func Serve(engine *headrace.Engine, path string, opts ServeOptions) (*Server, error) {
 	filter, err := opts.Filter.compile()
 	if err != nil {
@@ -76,11 +78,11 @@ func Serve(engine *headrace.Engine, path string, opts ServeOptions) (*Server, er
 	if path, err = tree.Check(path); err != nil {
 		return nil, err
 	}
-	listener, err := engine.ListenStream(streamName)
+	listeners, err := listen(engine, gatherStream)
 	if err != nil {
 		return nil, fmt.Errorf("serve %q: %w", path, err)
 	}
-	s := &Server{engine: engine, listener: listener, logger: orSilent(opts.Logger), hasher: tree.NewHasher(true), ready: make(chan struct{})}
+	s := &Server{engine: engine, listeners: listeners, logger: orSilent(opts.Logger), hasher: tree.NewHasher(true), ready: make(chan struct{})}
 	s.progress.Store(new(ServeProgress))
 	if s.cachePath, err = cachePath(opts, path); err != nil {
 		s.logger.Info("hashes will not be kept across restarts; set XDG_CACHE_HOME to a directory for them", "reason", err)
@@ -90,7 +92,7 @@ func Serve(engine *headrace.Engine, path string, opts ServeOptions) (*Server, er
 	s.lister = tree.NewLister(ctx, path, scanOptions(filter, opts.FollowLinks, &s.hasher.Activity))
 	s.running.Go(func() {
 		s.loadHashes()
-		s.running.Go(func() { s.acceptPulls(ctx) })
+		listeners.accept(ctx, &s.running, s.answer, s.answerGather)
 		s.readyErr = s.hashAll(ctx)
 		close(s.ready)
 		for err := s.readyErr; err != nil && sleep(ctx, mendPause) == nil; {
@@ -130,17 +132,7 @@ func (s *Server) Close() error {
 	s.running.Wait()
 	s.lister.Close()
 	s.saveHashes()
-	return s.listener.Close()
-}
-
-func (s *Server) acceptPulls(ctx context.Context) {
-	for {
-		stream, err := s.listener.Accept(ctx)
-		if err != nil {
-			return
-		}
-		s.running.Go(func() { s.answer(ctx, stream) })
-	}
+	return s.listeners.close()
 }
 
 func (s *Server) hashAll(ctx context.Context) error {

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/safetensors"
 )
 
 // A Source names a tree or a file to pull. ParseSource makes one.
@@ -77,6 +78,22 @@ func (s Source) IsLocal() bool { return s.address == "" }
 
 // String returns the text that was parsed.
 func (s Source) String() string { return s.text }
+
+// splitIndex returns the directory and the name of a source that is the index of
+// a checkpoint, and any other source as it is.
+func (s Source) splitIndex() (_ Source, index string) {
+	name := &s.subdir
+	if s.IsLocal() {
+		name = &s.text
+	}
+	if !safetensors.IsIndex(*name) {
+		return s, ""
+	}
+	if *name, index = path.Split(*name); s.IsLocal() && *name == "" {
+		*name = "."
+	}
+	return s, index
+}
 
 func isDir(path string) bool {
 	info, err := os.Stat(path)

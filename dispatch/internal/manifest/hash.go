@@ -18,9 +18,11 @@ const ChunkSize = 1 << 20
 
 var (
 	// ErrChanged means that the source changed while it was read. A new attempt may succeed.
-	ErrChanged = errors.New("the source changed during the pull")
+	ErrChanged = errors.New("the source changed while it was read")
 	// ErrUnexpected means that the source has another version than the one asked for.
 	ErrUnexpected = errors.New("the source is not the expected version")
+	// ErrLive is a publisher's answer to a request for files.
+	ErrLive = errors.New("it publishes live tensors, not files; load them with headrace.load in Python or dispatch.Open in Go")
 )
 
 // A Hash is the XXH3-128 of a chunk, most significant byte first.

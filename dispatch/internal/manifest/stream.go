@@ -1,14 +1,9 @@
 package manifest
 
 import (
-	"errors"
 	"io"
-	"io/fs"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
-	"unicode/utf8"
 
 	"github.com/headrace/headrace/dispatch/internal/codec"
 )
@@ -24,15 +19,10 @@ const (
 )
 
 const (
-	maxRun     = 4096
-	maxToken   = 1024
-	maxMessage = 8192
+	maxRun = 4096
 	// trustedCount is the most entries that a peer's word alone makes room for.
 	trustedCount = 1 << 18
 )
-
-// failureKinds are the errors that keep their identity across the wire.
-var failureKinds = []error{ErrChanged, ErrUnexpected, fs.ErrNotExist, fs.ErrPermission}
 
 // A Writer streams a manifest. It is safe for concurrent use.
 type Writer struct {
@@ -91,14 +81,7 @@ func (w *Writer) Seal(version string) error {
 
 // Fail ends the stream with the reason why there is no manifest.
 func (w *Writer) Fail(reason error) error {
-	return w.record(recordFailure, true, func() {
-		w.e.Uint(int64(1 + slices.IndexFunc(failureKinds, func(kind error) bool { return errors.Is(reason, kind) })))
-		message := reason.Error()
-		if len(message) > maxMessage { // the cause is at the end, after a long path
-			message = "..." + message[len(message)-maxMessage+len("..."):]
-		}
-		w.e.Text(message)
-	})
+	return w.record(recordFailure, true, func() { EncodeFailure(w.e, reason) })
 }
 
 // A Reader reads a manifest: Listing once, then Hashes until io.EOF, then Version.
@@ -121,7 +104,7 @@ func (r *Reader) expect(want int64) error {
 		case r.d.Err() != nil || kind == want:
 			return r.d.Err()
 		case kind == recordFailure:
-			return r.failure()
+			return DecodeFailure(r.d)
 		case kind != recordAlive:
 			r.d.Fail("record %d came where %d belongs", kind, want)
 		}
@@ -134,7 +117,7 @@ func (r *Reader) Listing() (*Listing, string, error) {
 		return nil, "", err
 	}
 	d := r.d
-	token := d.Text("the length of a token", maxToken)
+	token := DecodeToken(d)
 	single := d.Bool()
 	count := int32(d.Uint("the number of entries", MaxEntries))
 	builder := NewBuilder(DecodeEntry(d, 0), single, min(int(count), trustedCount))
@@ -155,6 +138,9 @@ func (r *Reader) Listing() (*Listing, string, error) {
 	r.digest = NewDigest(listing)
 	return listing, token, nil
 }
+
+// DecodeToken reads the token of an export.
+func DecodeToken(d *codec.Decoder) string { return d.Text("the length of a token", 1024) }
 
 // Hashes returns the next hashes, which are valid until the next call. After
 // the last it returns io.EOF, if the seal agrees with all that came before it.
@@ -190,27 +176,3 @@ func (r *Reader) seal() error {
 
 // Version returns the id of a sealed manifest.
 func (r *Reader) Version() string { return r.version }
-
-// A Failure is a server's reason for sending no manifest.
-type Failure struct {
-	message string
-	kind    error
-}
-
-func (f *Failure) Error() string { return f.message }
-func (f *Failure) Unwrap() error { return f.kind }
-
-func (r *Reader) failure() error {
-	kind := r.d.Uint("the kind of a failure", int64(len(failureKinds)))
-	failure := &Failure{message: r.d.Text("the length of a message", maxMessage)}
-	if r.d.Err() != nil {
-		return r.d.Err()
-	}
-	if !utf8.ValidString(failure.message) || strings.ContainsFunc(failure.message, func(c rune) bool { return !strconv.IsPrint(c) }) {
-		failure.message = strconv.Quote(failure.message)
-	}
-	if kind > 0 {
-		failure.kind = failureKinds[kind-1]
-	}
-	return failure
-}

@@ -93,6 +93,11 @@ type MismatchError struct {
 	Offset int64 // with the listing's files laid end to end
 }
 
+// Mismatch returns the error for a chunk of a listing.
+func Mismatch(l *manifest.Listing, chunk Chunk) error {
+	return &MismatchError{l.Path(chunk.Entry), l.Entries[chunk.Entry].Offset + chunk.Offset}
+}
+
 func (e *MismatchError) Error() string {
 	return fmt.Sprintf("%v: the bytes of %q do not match their hash", manifest.ErrChanged, e.Path)
 }
@@ -177,7 +182,7 @@ func (w *worker) move(ctx context.Context, chunks []Chunk) error {
 	for _, chunk := range w.missing {
 		part := data[:chunk.Length]
 		if manifest.Sum(part) != chunk.Hash {
-			return &MismatchError{w.listing.Path(chunk.Entry), w.listing.Entries[chunk.Entry].Offset + chunk.Offset}
+			return Mismatch(w.listing, chunk)
 		}
 		if err := w.writer.Write(ctx, chunk, part); err != nil {
 			return err

@@ -137,15 +137,16 @@ func (c *Catalog) start() *job {
 	return j
 }
 
-// CheckVersion hashes t, and fails unless its id starts with expect.
-func (h *Hasher) CheckVersion(ctx context.Context, t *Tree, expect string) error {
+// CheckVersion hashes t, and returns its id if that starts with expect. It does
+// nothing if expect is empty.
+func (h *Hasher) CheckVersion(ctx context.Context, t *Tree, expect string) (string, error) {
 	if expect == "" {
-		return nil
+		return "", nil
 	}
 	catalog := h.Catalog(t)
 	defer catalog.Close()
 	if err := catalog.Each(ctx, func([]manifest.Hash) error { return nil }); err != nil {
-		return err
+		return "", err
 	}
-	return manifest.CheckVersion(catalog.Version(), expect)
+	return catalog.Version(), manifest.CheckVersion(catalog.Version(), expect)
 }

@@ -147,11 +147,32 @@ func (h *Hasher) read(ctx context.Context, files Files, b block) ([]manifest.Has
 		hashes[i] = manifest.Sum(chunk)
 		h.Activity.Add(1)
 	}
-	info, err := fsys.Stat(extent.FD)
-	if err == nil && stampOf(&info) != t.stamp(b.entry) {
-		return nil, t.changed(b.entry, "modified")
+	if err := t.checkStamp(b.entry, extent.FD); err != nil {
+		return nil, err
 	}
-	return hashes, t.readError(b.entry, err)
+	return hashes, nil
+}
+
+func (t *Tree) checkStamp(index int32, fd int) error {
+	info, err := fsys.Stat(fd)
+	if err == nil && stampOf(&info) != t.stamp(index) {
+		return t.changed(index, "modified")
+	}
+	return t.readError(index, err)
+}
+
+// Check fails unless the file at index is still as it was listed. Bytes that are
+// read between two calls that succeed are those of the listed file.
+func (f Files) Check(ctx context.Context, index int32) error {
+	if err := settle(ctx, f.tree.origins[index].changed, f.tree.listedAt); err != nil {
+		return err
+	}
+	extent, err := f.acquire(index)
+	if err != nil {
+		return err
+	}
+	defer f.Release(extent)
+	return f.tree.checkStamp(index, extent.FD)
 }
 
 // settle waits until the file system's clock has moved on from a change time.

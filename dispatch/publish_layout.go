@@ -1,0 +1,110 @@
+package dispatch
+
+import (
+	"crypto/rand"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/live"
+	"github.com/headrace/headrace/internal/memory"
+)
+
+// A layout is a publisher's listing and the exports that it names. It does not
+// change once it is made.
+type layout struct {
+	listing *live.Listing
+	exports map[extent]*headrace.Export
+}
+
+// An extent is a region from its first tensor to the end of its last.
+type extent struct {
+	region     *headrace.Region
+	start, end int64
+}
+
+// updated returns l itself if the update changes only bytes.
+func (l *layout) updated(update Update) (*layout, error) {
+	metadata := update.Metadata
+	if metadata == nil {
+		metadata = l.listing.Metadata
+	}
+	switch {
+	case update.Tensors != nil:
+		return newLayout(update.Tensors, metadata, l)
+	case maps.Equal(metadata, l.listing.Metadata):
+		return l, nil
+	}
+	listing := *l.listing
+	listing.ID, listing.Metadata = rand.Text(), maps.Clone(metadata)
+	return &layout{&listing, l.exports}, listing.CheckLimits()
+}
+
+// newLayout keeps the exports of old that still fit, so that readers keep their attachments.
+func newLayout(tensors []LiveTensor, metadata map[string]string, old *layout) (*layout, error) {
+	listing, extents, err := list(tensors)
+	if err != nil {
+		return nil, err
+	}
+	listing.Metadata = maps.Clone(metadata)
+	if err := listing.CheckLimits(); err != nil {
+		return nil, err
+	}
+	l := &layout{listing, make(map[extent]*headrace.Export, len(extents))}
+	for _, e := range extents {
+		export := old.exports[e]
+		if export == nil {
+			if export, err = e.region.Export(headrace.ExportConfig{Offset: e.start, Length: e.end - e.start, Rights: headrace.Read}); err != nil {
+				l.closeExcept(old)
+				return nil, err
+			}
+		}
+		l.exports[e], listing.Tokens = export, append(listing.Tokens, export.Token())
+	}
+	return l, nil
+}
+
+// list checks tensors, and returns their listing without its tokens.
+func list(tensors []LiveTensor) (*live.Listing, []extent, error) {
+	listing := &live.Listing{ID: rand.Text(), Tensors: make([]live.Tensor, len(tensors))}
+	var extents []extent
+	byRegion, names := map[*headrace.Region]int32{}, make(map[string]bool, len(tensors))
+	for i, t := range tensors {
+		size, err := t.Size()
+		if err == nil {
+			err = checkFit(t.Name, t.Region, memory.Range{Offset: t.Offset, Length: size})
+		}
+		if err != nil {
+			return nil, nil, err
+		} else if names[t.Name] {
+			return nil, nil, fmt.Errorf("two tensors are named %q", t.Name)
+		}
+		t.Shape = slices.Clone(t.Shape)
+		if names[t.Name], listing.Tensors[i].Tensor = true, t.Tensor; size == 0 {
+			continue
+		}
+		index, ok := byRegion[t.Region]
+		if !ok {
+			index = int32(len(extents))
+			byRegion[t.Region], extents = index, append(extents, extent{t.Region, t.Offset, 0})
+		}
+		e := &extents[index]
+		e.start, e.end, listing.Tensors[i].Export = min(e.start, t.Offset), max(e.end, t.Offset+size), index
+	}
+	for i, t := range tensors {
+		if listed := &listing.Tensors[i]; !slices.Contains(t.Shape, 0) {
+			listed.Offset = t.Offset - extents[listed.Export].start
+		}
+	}
+	return listing, extents, nil
+}
+
+// closeExcept closes the exports that other does not have.
+func (l *layout) closeExcept(other *layout) {
+	for e, export := range l.exports {
+		if other.exports[e] != export {
+			_ = export.Close()
+		}
+	}
+}
