@@ -85,7 +85,7 @@ func conformance(t *testing.T, p profile) {
 func newFixture(t *testing.T, ctx context.Context, p profile, timeout time.Duration) *fixture {
 	before := resources()
 	t.Cleanup(func() {
-		if after := resources(); after != before {
+		if after := settledResources(before); after != before {
 			t.Errorf("the test began with %s and left %s", before, after)
 		}
 	})
@@ -105,7 +105,7 @@ type fixture struct {
 }
 
 func (p profile) config() headrace.Config {
-	config := headrace.Config{Key: testKey, Listen: "127.0.0.1:0", Transport: p.transport, Encrypt: p.encrypt, Timeout: patience, Logger: discard}
+	config := headrace.Config{Key: testKey, Listen: "127.0.0.1:0", Transport: p.transport, Encrypt: p.encrypt, Timeout: patience, Logger: silent}
 	if p.transport == headrace.RDMA {
 		if config.RDMADevices = nearDevices; os.Getenv(childEnv) != "" {
 			config.RDMADevices = farDevices
@@ -120,7 +120,7 @@ func (f *fixture) here(k kind, size int64) *store {
 	s := must(newStore(f.engine, k, size, f.TempDir()))(f)
 	f.Cleanup(func() {
 		check(f, s.Close())
-		s.closeFiles()
+		s.discard()
 	})
 	return s
 }

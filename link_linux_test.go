@@ -24,5 +24,5 @@ func TestALinkThatLosesEveryPacket(t *testing.T) {
 			down(r)
 			<-r.peer.Done()
 		}},
-	}, 2))
+	}, 2), kinds)
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"math/rand/v2"
 	"net/rpc"
 	"os"
 	"os/exec"
@@ -22,6 +21,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/internal/testhost"
 )
 
 // The other end of a conformance test is a second process of this test binary,
@@ -37,7 +37,7 @@ const (
 	fileSetFiles = 37
 )
 
-var discard = slog.New(slog.DiscardHandler)
+var silent = slog.New(slog.DiscardHandler)
 
 func TestMain(m *testing.M) {
 	denyProcessReadsIfAsked()
@@ -57,130 +57,6 @@ type stdio struct {
 	io.WriteCloser
 }
 
-// A kind is a way to make a region.
-type kind string
-
-const (
-	allocated kind = "allocated"
-	own       kind = "own"
-	oneFile   kind = "file"
-	fileSet   kind = "files"
-)
-
-var kinds = []kind{allocated, own, oneFile, fileSet}
-
-// A store is a region whose bytes a test can reach behind the engine's back.
-type store struct {
-	*headrace.Region
-	memory []byte
-	files  []*os.File
-	starts []int64 // of each file, and then the end
-}
-
-func newStore(engine *headrace.Engine, k kind, size int64, dir string) (s *store, err error) {
-	s = new(store)
-	switch k {
-	case allocated:
-		if s.Region, err = engine.Alloc(size); err == nil {
-			s.memory = s.Bytes()
-		}
-	case own:
-		s.memory = make([]byte, size)
-		s.Region, err = engine.Register(s.memory)
-	case oneFile:
-		if err = s.createFiles(dir, []int64{0, size}); err == nil {
-			s.Region, err = engine.RegisterFile(s.files[0])
-		}
-	case fileSet:
-		// Cubes give files from a few bytes to a twelfth of the whole.
-		var starts []int64
-		for i := range int64(fileSetFiles + 1) {
-			starts = append(starts, size*i*i*i/(fileSetFiles*fileSetFiles*fileSetFiles))
-		}
-		if err = s.createFiles(dir, starts); err == nil {
-			s.Region, err = engine.RegisterFiles(storeFiles{s})
-		}
-	}
-	return s, err
-}
-
-func (s *store) createFiles(dir string, starts []int64) error {
-	s.starts = starts
-	for i := range starts[1:] {
-		file, err := os.CreateTemp(dir, "")
-		if err != nil {
-			return err
-		}
-		s.files = append(s.files, file)
-		if err := errors.Join(os.Remove(file.Name()), file.Truncate(starts[i+1]-starts[i])); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-type storeFiles struct{ *store }
-
-func (f storeFiles) Size() int64             { return f.starts[len(f.files)] }
-func (f storeFiles) Release(headrace.Extent) {}
-func (f storeFiles) Acquire(offset int64) (headrace.Extent, error) {
-	for i, file := range f.files {
-		if offset < f.starts[i+1] {
-			return headrace.Extent{FD: int(file.Fd()), Start: f.starts[i], Size: f.starts[i+1] - f.starts[i]}, nil
-		}
-	}
-	return headrace.Extent{}, io.EOF
-}
-
-func (s *store) access(call func(*os.File, []byte, int64) (int, error), b []byte, offset int64) {
-	for i, file := range s.files {
-		from, to := max(offset, s.starts[i]), min(offset+int64(len(b)), s.starts[i+1])
-		if from < to {
-			if _, err := call(file, b[from-offset:to-offset], from-s.starts[i]); err != nil {
-				panic(err)
-			}
-		}
-	}
-}
-
-func (s *store) put(offset int64, b []byte) {
-	if s.files == nil {
-		copy(s.memory[offset:], b)
-	}
-	s.access((*os.File).WriteAt, b, offset)
-}
-
-func (s *store) get(offset, length int64) []byte {
-	b := make([]byte, length)
-	if s.files == nil {
-		copy(b, s.memory[offset:])
-	}
-	s.access((*os.File).ReadAt, b, offset)
-	return b
-}
-
-func (s *store) all() []byte     { return s.get(0, s.Size()) }
-func (s *store) fill(value byte) { s.put(0, bytes.Repeat([]byte{value}, int(s.Size()))) }
-
-func (s *store) holdsOnly(value byte) bool {
-	return bytes.Count(s.all(), []byte{value}) == int(s.Size())
-}
-
-func (s *store) holdsPattern(seed uint64) bool { return bytes.Equal(s.all(), pattern(seed, s.Size())) }
-
-func (s *store) closeFiles() {
-	for _, file := range s.files {
-		_ = file.Close()
-	}
-}
-
-func pattern(seed uint64, size int64) []byte {
-	// A prime period keeps a misplaced copy from matching, and is quick to make.
-	period := make([]byte, 65521)
-	_, _ = rand.NewChaCha8([32]byte{byte(seed), byte(seed >> 8), byte(seed >> 16)}).Read(period)
-	return bytes.Repeat(period, int(size)/len(period)+1)[:size]
-}
-
 // resources counts what an engine could leak, other than goroutines.
 func resources() string {
 	if runtime.GOOS != "linux" {
@@ -198,6 +74,14 @@ func resources() string {
 	}
 	maps, _ := os.ReadFile("/proc/self/maps")
 	return fmt.Sprintf("%d sockets, %d files, %d mappings", sockets, others, bytes.Count(maps, []byte("memfd:headrace")))
+}
+
+// settledResources gives GPU memory that a peer had mapped time to come back.
+func settledResources(want string) string {
+	for deadline := time.Now().Add(patience / 10); resources() != want && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+	return resources()
 }
 
 // Child is what the second process can be told to do.
@@ -224,9 +108,13 @@ type Args struct {
 	Bytes          []byte
 	Value          byte
 	Seed           uint64
+	GPU            bool
 }
 
 func (c *Child) Start(a Args, address *string) (err error) {
+	if a.GPU { // the driver keeps what it opens at first
+		testhost.GPUFree(testhost.GPUAlloc(1, false))
+	}
 	c.before, c.dir, c.exports = resources(), a.Dir, map[string]*headrace.Export{}
 	config := profile{transport: a.Transport, encrypt: a.Encrypt}.config()
 	config.Listen = a.Address
@@ -241,9 +129,9 @@ func (c *Child) Stop(Args, *bool) error {
 		return err
 	}
 	for _, s := range c.stores {
-		s.closeFiles()
+		s.discard()
 	}
-	if after := resources(); after != c.before {
+	if after := settledResources(c.before); after != c.before {
 		return fmt.Errorf("the child had %s and now has %s", c.before, after)
 	}
 	return goleak.Find(goleak.IgnoreAnyFunction("net/rpc.(*Server).ServeCodec"))
@@ -295,7 +183,7 @@ func (c *Child) CloseRegion(a Args, _ *bool) error { return c.stores[a.Store].Cl
 func (c *Child) Discard(a Args, _ *bool) error {
 	s := c.stores[a.Store]
 	c.stores[a.Store] = new(store)
-	defer s.closeFiles()
+	defer s.discard()
 	return s.Close()
 }
 
@@ -426,7 +314,7 @@ func startChild(t *testing.T, p profile, address string) *child {
 			c.do("Stop", Args{})
 		}
 	})
-	c.address = call[string](c, "Start", Args{Transport: p.transport, Encrypt: p.encrypt, Dir: dir, Address: address})
+	c.address = call[string](c, "Start", Args{Transport: p.transport, Encrypt: p.encrypt, Dir: dir, Address: address, GPU: strings.Contains(t.Name(), "GPU")})
 	return c
 }
 
@@ -502,7 +390,7 @@ func newEngine(t testing.TB, config headrace.Config) *headrace.Engine {
 		config.Key = testKey
 	}
 	if config.Logger == nil {
-		config.Logger = discard
+		config.Logger = silent
 	}
 	engine := must(headrace.New(config))(t)
 	t.Cleanup(func() { check(t, engine.Close()) })

@@ -87,7 +87,7 @@ func newFabric(t *testing.T, k kind, change func(*headrace.RDMATuning)) *fabric 
 		Logger: slog.New(slog.NewTextHandler(&f.log, &slog.HandlerOptions{Level: slog.LevelDebug})),
 	})
 	f.local, f.far = must(newStore(f.engine, allocated, fabricSize, ""))(t), must(newStore(f.owner, k, fabricSize, t.TempDir()))(t)
-	t.Cleanup(f.far.closeFiles)
+	t.Cleanup(f.far.discard)
 	f.peer = must(f.engine.Connect(t.Context(), f.owner.Addr()))(t)
 	token := must(f.far.Export(headrace.ExportConfig{Rights: headrace.Read | headrace.Write}))(t).Token()
 	f.remote = must(f.peer.Attach(t.Context(), token))(t)

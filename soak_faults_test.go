@@ -42,7 +42,7 @@ var faults = []fault{
 	{name: "the exports are closed", fails: gone, strike: func(r *round) { r.withdraw("CloseExport") }},
 	{name: "the owner's regions are freed", fails: gone, frees: true, strike: func(r *round) { r.withdraw("CloseRegion") }},
 	{name: "the exports are updated", strike: func(r *round) {
-		next := map[*far]*far{r.source: r.newFar(kinds, r.versions[1]), r.target: r.newFar(kinds, 0)}
+		next := map[*far]*far{r.source: r.newFar(r.stores, r.versions[1]), r.target: r.newFar(r.stores, 0)}
 		for old, next := range next {
 			r.owner.do("Update", Args{Token: old.args.Token, Store: next.args.Store})
 			r.withdrawn(old)
@@ -128,7 +128,7 @@ func (r *round) restart() {
 // closeUnder has the child read or write memory here, and closes its export once
 // the child has been stopped.
 func (r *round) closeUnder(stop func()) {
-	s, rights := r.newLocal(kinds), headrace.Read<<r.random.IntN(2)
+	s, rights := r.newLocal(r.stores), headrace.Read<<r.random.IntN(2)
 	export := must(s.Export(headrace.ExportConfig{Rights: rights}))(r)
 	r.owner.do("StartLoop", Args{Address: r.engine.Addr(), Token: export.Token(), Rights: rights})
 	stop()

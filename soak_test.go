@@ -26,16 +26,16 @@ import (
 // comes once.
 
 func TestSoak(t *testing.T) {
-	t.Run("TCP", func(t *testing.T) { runSoak(t, trustedTCP, faults) })
-	t.Run("TLS", func(t *testing.T) { runSoak(t, encryptedTCP, faults) })
+	t.Run("TCP", func(t *testing.T) { runSoak(t, trustedTCP, faults, kinds) })
+	t.Run("TLS", func(t *testing.T) { runSoak(t, encryptedTCP, faults, kinds) })
 	if runtime.GOOS == "linux" {
-		t.Run("SharedMemory", func(t *testing.T) { runSoak(t, sharedMemory, faults) })
+		t.Run("SharedMemory", func(t *testing.T) { runSoak(t, sharedMemory, faults, kinds) })
 	}
 }
 
 func TestSoakRDMA(t *testing.T) {
 	shapeRails(t)
-	runSoak(t, softRoCE, slices.Concat(faults, railFaults))
+	runSoak(t, softRoCE, slices.Concat(faults, railFaults), kinds)
 }
 
 // soakSize is split over lanes.
@@ -44,6 +44,7 @@ const soakSize = 2<<20 + 4099
 type soak struct {
 	*fixture
 	random *rand.Rand
+	stores []kind
 	link   *forward
 	seeds  atomic.Uint64
 }
@@ -64,10 +65,10 @@ type round struct {
 	audits, cleanUps []func()
 }
 
-func runSoak(t *testing.T, p profile, kinds []fault) {
-	count := must(strconv.Atoi(cmp.Or(os.Getenv("HEADRACE_TEST_FAULTS"), strconv.Itoa(len(kinds)))))(t)
+func runSoak(t *testing.T, p profile, faults []fault, stores []kind) {
+	count := must(strconv.Atoi(cmp.Or(os.Getenv("HEADRACE_TEST_FAULTS"), strconv.Itoa(len(faults)))))(t)
 	seed := must(strconv.ParseUint(cmp.Or(os.Getenv("HEADRACE_TEST_SEED"), "1"), 10, 64))(t)
-	s := &soak{fixture: newFixture(t, t.Context(), p, 2*p.short), random: rand.New(rand.NewPCG(seed, uint64(p.transport)<<8|uint64(p.encrypt)))}
+	s := &soak{fixture: newFixture(t, t.Context(), p, 2*p.short), stores: stores, random: rand.New(rand.NewPCG(seed, uint64(p.transport)<<8|uint64(p.encrypt)))}
 	s.link = startForward(t, s.child.address)
 	s.warmUp()
 	idle, goroutines := s.holdings(), runtime.NumGoroutine()
@@ -76,9 +77,9 @@ func runSoak(t *testing.T, p profile, kinds []fault) {
 	last := new(round)
 	for i := range count {
 		if len(deck) == 0 {
-			deck = s.random.Perm(len(kinds))
+			deck = s.random.Perm(len(faults))
 		}
-		next := kinds[deck[0]]
+		next := faults[deck[0]]
 		deck = deck[1:]
 		t.Logf("fault %d: %s", i, next.name)
 		hang := time.AfterFunc(2*patience, func() {
@@ -138,12 +139,13 @@ func (s *soak) disconnect() {
 func (s *soak) play(f fault) *round {
 	s.connect()
 	r := &round{soak: s, owner: s.child, versions: [2]uint64{s.seeds.Add(1), s.seeds.Add(1)}}
-	among := kinds
+	among := s.stores
 	if f.frees {
-		among = []kind{own, oneFile, fileSet} // the engine's own memory could not be looked at afterwards
+		// The engine's own memory could not be looked at afterwards.
+		among = slices.DeleteFunc(slices.Clone(among), func(k kind) bool { return k == allocated || k == allocatedGPU })
 	}
-	r.source, r.target, r.other = r.newFar(among, r.versions[0]), r.newFar(among, 0), r.newFar(kinds, r.versions[0])
-	r.into, r.from, r.aside, r.written = r.newLocal(among), r.newLocal(among), r.newLocal(kinds), r.target
+	r.source, r.target, r.other = r.newFar(among, r.versions[0]), r.newFar(among, 0), r.newFar(r.stores, r.versions[0])
+	r.into, r.from, r.aside, r.written = r.newLocal(among), r.newLocal(among), r.newLocal(r.stores), r.target
 	ctx, cancel := context.WithCancel(s.ctx)
 	defer cancel()
 	r.cancel = cancel
@@ -245,7 +247,7 @@ func (r *round) plant(errs []error, lastWritten uint64) {
 	if errs[1] != nil {
 		// A write over what may be a new connection must win over the one that failed.
 		r.connect()
-		r.target.Remote, r.from = must(r.peer.Attach(r.ctx, r.target.args.Token))(r), r.newLocal(kinds)
+		r.target.Remote, r.from = must(r.peer.Attach(r.ctx, r.target.args.Token))(r), r.newLocal(r.stores)
 		must(r.target.Write(r.ctx, r.from.Region, nil))(r)
 		if call[bool](r.owner, "Contains", Args{Store: r.written.args.Store, Bytes: bytes.Repeat([]byte{poison}, 16)}) {
 			r.Fatal("a write sent what its memory held after it had returned")
@@ -283,7 +285,7 @@ func (r *round) newLocal(among []kind) *store {
 	s := must(newStore(r.engine, among[r.random.IntN(len(among))], soakSize, ""))(r)
 	r.cleanUps = append(r.cleanUps, func() {
 		check(r, s.Close())
-		s.closeFiles()
+		s.discard()
 	})
 	return s
 }

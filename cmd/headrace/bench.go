@@ -75,9 +75,6 @@ Any of --op, --block and --batch chooses one cell instead of the table.`,
 				return usageError{err}
 			}
 		}
-		if err := cell.Supported(config.Transport); err != nil {
-			return err
-		}
 		return runCells(cmd.Context(), config, address, wait, cells, *asJSON)
 	}
 	return cmd

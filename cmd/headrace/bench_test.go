@@ -52,7 +52,7 @@ func TestBenchCell(t *testing.T) {
 		t.Errorf("it was timed for only %v s", r["seconds"])
 	}
 	sh.eitherWay("memory", "cuda", func(sh shell, flag ...string) {
-		sh.fails(exitFailure, `GPU memory is not supported`, append([]string{"bench"}, flag...)...)
+		sh.with("CUDA_VISIBLE_DEVICES=").fails(exitFailure, `there is no CUDA GPU`, append([]string{"bench"}, flag...)...)
 	})
 }
 

@@ -5,6 +5,8 @@ import (
 	"os"
 	"regexp"
 	"testing"
+
+	"github.com/headrace/headrace/internal/testhost"
 )
 
 // finds checks a doctor's JSON: each named check has a "STATUS: DETAIL" that starts as its pattern says.
@@ -35,7 +37,7 @@ func TestDoctor(t *testing.T) {
 		want["shm, caller's memory"] = `(ok|warning): read and wrote the right bytes.*process_vm_readv`
 	}
 	sh.succeeds("doctor", "--json").finds(want)
-	match(t, sh.succeeds("doctor", "--encrypt=always").stdout, `^ok +key +from HEADRACE_KEY\nok +tls +read and wrote the right bytes\n$`)
+	match(t, sh.succeeds("doctor", "--encrypt=always").stdout, `^ok +key +from HEADRACE_KEY\n(\w+ +gpu.*\n)+ok +tls +read and wrote the right bytes\n$`)
 }
 
 func TestDoctorSaysHowToMend(t *testing.T) {
@@ -69,4 +71,14 @@ func TestDoctorOfAPeer(t *testing.T) {
 	sh.start("doctor", strict, "--json", "--transport=shm").exits(exitFailure).finds(map[string]string{"shm": `failed: `, "tcp": notChecked})
 	sh.with("HEADRACE_KEY="+otherKey).fails(exitFailure, `different cluster keys`, "doctor", strict)
 	sh.fails(exitFailure, `connection refused`, "doctor", closedPort(t))
+}
+
+func TestGPUDoctorAndBench(t *testing.T) {
+	testhost.NeedGPU(t)
+	t.Parallel()
+	sh := newShell(t)
+	sh.succeeds("doctor", "--json").finds(map[string]string{"gpu 0": `ok: .+ at \w+:`, "shm, GPU": rightBytes + `$`, "tcp, GPU": rightBytes})
+	sh.with("CUDA_VISIBLE_DEVICES=").succeeds("doctor", "--json").finds(map[string]string{"gpu": `absent: .*CUDA_VISIBLE_DEVICES`, "shm, GPU": notChecked})
+	sh.benches(record{"transport": "shm", "direct": true}, "--memory=cuda", "--block=64KiB", "--batch=64", "--duration=0")
+	sh.benches(record{"transport": "tcp"}, "--memory=cuda", "--transport=tcp", "--op=write", "--block=9MiB", "--duration=0")
 }

@@ -12,6 +12,8 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/zeebo/xxh3"
+
 	"github.com/headrace/headrace"
 )
 
@@ -88,7 +90,7 @@ func TestTransferThatLiesIsCaught(t *testing.T) {
 			if err != nil && !errors.Is(err, ErrWrongBytes) {
 				t.Fatal(err)
 			}
-			if passed := err == nil && remote.hash() == want; passed != c.right {
+			if passed := err == nil && xxh3.Hash(remote.Bytes()) == want; passed != c.right {
 				t.Errorf("%s, %s: passed is %v", op, name, passed)
 			}
 		}

@@ -1,6 +1,8 @@
 package bench
 
 import (
+	"bytes"
+	"crypto/subtle"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -13,10 +15,10 @@ import (
 )
 
 // A buffer is a region that starts with a pattern which both ends know.
-type buffer struct {
-	*headrace.Region
-	file *os.File // nil for host memory
-}
+type buffer struct{ *headrace.Region }
+
+// step is how much of a buffer is made or changed at once.
+const step = 1 << 20
 
 func newBuffer(engine *headrace.Engine, memory Memory, size int64) (b buffer, err error) {
 	switch memory {
@@ -25,33 +27,33 @@ func newBuffer(engine *headrace.Engine, memory Memory, size int64) (b buffer, er
 	case Caller:
 		b.Region, err = engine.Register(make([]byte, size))
 	case File:
-		return newFileBuffer(engine, size)
+		b.Region, err = newFileRegion(engine, size)
+	case CUDA:
+		b.Region, err = engine.AllocGPU(0, size)
 	default:
 		err = fmt.Errorf("there is no memory of kind %q", memory)
 	}
-	if err == nil {
-		fill(b.Bytes(), 0)
+	piece := make([]byte, min(step, size))
+	for offset := int64(0); offset < size && err == nil; offset += step {
+		fill(piece, offset)
+		_, err = b.WriteAt(piece[:min(step, size-offset)], offset)
+	}
+	if err != nil && b.Region != nil {
+		b.Close()
 	}
 	return b, err
 }
 
-func newFileBuffer(engine *headrace.Engine, size int64) (b buffer, err error) {
-	if b.file, err = os.CreateTemp("", "headrace-bench-"); err != nil {
-		return b, fmt.Errorf("%w; set TMPDIR to a directory that can be written", err)
-	}
-	err = os.Remove(b.file.Name())
-	piece := make([]byte, 1<<20)
-	for offset := int64(0); offset < size && err == nil; offset += int64(len(piece)) {
-		fill(piece, offset)
-		_, err = b.file.Write(piece[:min(int64(len(piece)), size-offset)])
-	}
-	if err == nil {
-		b.Region, err = engine.RegisterFile(b.file)
-	}
+func newFileRegion(engine *headrace.Engine, size int64) (*headrace.Region, error) {
+	file, err := os.CreateTemp("", "headrace-bench-")
 	if err != nil {
-		b.file.Close()
+		return nil, fmt.Errorf("%w; set TMPDIR to a directory that can be written", err)
 	}
-	return b, err
+	defer file.Close()
+	if err := errors.Join(os.Remove(file.Name()), file.Truncate(size)); err != nil {
+		return nil, err
+	}
+	return engine.RegisterFile(file)
 }
 
 // fill writes the pattern as it goes on from offset, a multiple of 8. No two of
@@ -66,34 +68,25 @@ func fill(p []byte, offset int64) {
 }
 
 // invert changes every byte of the spans.
-func (b buffer) invert(spans []headrace.Span) {
+func (b buffer) invert(spans []headrace.Span) error {
+	piece, ones := make([]byte, step), bytes.Repeat([]byte{0xff}, step)
 	for _, span := range spans {
-		p := b.Bytes()[span.Local:][:span.Length]
-		for ; len(p) >= 8; p = p[8:] {
-			binary.LittleEndian.PutUint64(p, ^binary.LittleEndian.Uint64(p))
-		}
-		for i := range p {
-			p[i] = ^p[i]
+		for at, end := span.Local, span.Local+span.Length; at < end; at += step {
+			p := piece[:min(step, end-at)]
+			if _, err := b.ReadAt(p, at); err != nil {
+				return err
+			}
+			subtle.XORBytes(p, p, ones)
+			if _, err := b.WriteAt(p, at); err != nil {
+				return err
+			}
 		}
 	}
+	return nil
 }
-
-// hash is the sum of host memory, which cannot fail.
-func (b buffer) hash() uint64 { return xxh3.Hash(b.Bytes()) }
 
 func (b buffer) sum() (uint64, error) {
-	if b.file == nil {
-		return b.hash(), nil
-	}
 	hash := xxh3.New()
-	_, err := io.Copy(hash, io.NewSectionReader(b.file, 0, b.Size()))
+	_, err := io.CopyBuffer(hash, io.NewSectionReader(b, 0, b.Size()), make([]byte, step))
 	return hash.Sum64(), err
-}
-
-func (b buffer) Close() error {
-	err := b.Region.Close()
-	if b.file != nil {
-		err = errors.Join(err, b.file.Close())
-	}
-	return err
 }

@@ -38,7 +38,7 @@ const (
 	Host   Memory = "host"   // allocated by the engine, at both ends
 	Caller Memory = "caller" // on the Go heap, at both ends
 	File   Memory = "file"   // a temporary file; the client uses Host
-	CUDA   Memory = "cuda"
+	CUDA   Memory = "cuda"   // on the first GPU that each end sees
 )
 
 // A Cell is one measurement: InFlight operations at a time for Duration, each a

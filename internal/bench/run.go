@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -35,16 +36,6 @@ type Result struct {
 	BytesPerSecond float64 `json:"bytes_per_second"`
 	LatencyP50     float64 `json:"latency_p50_us"` // of a whole batch
 	LatencyP99     float64 `json:"latency_p99_us"`
-}
-
-// Supported returns a *headrace.UnsupportedError if the transport cannot carry the cell's memory.
-func (c Cell) Supported(via headrace.Transport) error {
-	location := headrace.Host
-	if c.Memory == CUDA {
-		location = headrace.GPU
-	}
-	_, err := headrace.Supports(via, location, location)
-	return err
 }
 
 // Run measures a cell against a peer that has a Listener.
@@ -130,14 +121,15 @@ func measure(ctx context.Context, cell Cell, local buffer, transfer transferFunc
 	if _, err := repeat(ctx, cell.Duration/4, batches, transfer); err != nil {
 		return result, 0, err
 	}
-	if cell.Op == Read {
-		want = local.hash()
+	want, err = local.sum()
+	if err == nil {
+		err = local.invert(slices.Concat(batches...))
 	}
-	for _, spans := range batches {
-		local.invert(spans)
+	if err == nil && cell.Op == Write {
+		want, err = local.sum()
 	}
-	if cell.Op == Write {
-		want = local.hash()
+	if err != nil {
+		return result, 0, err
 	}
 
 	began := time.Now()
@@ -146,8 +138,8 @@ func measure(ctx context.Context, cell Cell, local buffer, transfer transferFunc
 		return result, 0, err
 	}
 	elapsed := time.Since(began)
-	if local.hash() != want {
-		return result, 0, ErrWrongBytes
+	if got, err := local.sum(); err != nil || got != want {
+		return result, 0, cmp.Or(err, ErrWrongBytes)
 	}
 	return summarize(cell, tallies, elapsed), want, nil
 }

@@ -48,3 +48,15 @@ func checkMemlock(limit int64) Check {
 	return Check{"memlock", Warning, fmt.Sprintf("%s, and RDMA copies any memory past that; lift the limit with "+
 		"`ulimit -l unlimited`, LimitMEMLOCK=infinity or the IPC_LOCK capability", humanize.IBytes(uint64(limit)))}
 }
+
+func checkGPUs(report func(Check)) {
+	gpus, err := headrace.GPUs()
+	if errors.Is(err, headrace.ErrNoGPU) {
+		report(Check{"gpu", Absent, err.Error()})
+	} else if err != nil {
+		report(Check{"gpu", Failed, err.Error()})
+	}
+	for _, gpu := range gpus {
+		report(Check{fmt.Sprint("gpu ", gpu.Ordinal), OK, gpu.Name + " at " + gpu.PCIAddress})
+	}
+}

@@ -31,7 +31,7 @@ type Check struct {
 	Detail string `json:"detail"` // ends with the remedy, where one is known
 }
 
-// Host checks the key, the RDMA devices, and each transport that config allows,
+// Host checks the key, the RDMA devices, the GPUs and each transport that config allows,
 // between this process and a second. It reports each finding as it is made.
 func Host(ctx context.Context, config headrace.Config, report func(Check)) error {
 	report(checkKey())
@@ -44,6 +44,7 @@ func Host(ctx context.Context, config headrace.Config, report func(Check)) error
 	if err := engine.Close(); err != nil {
 		return err
 	}
+	checkGPUs(report)
 	return selfTest(ctx, config, report)
 }
 

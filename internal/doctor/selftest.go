@@ -28,12 +28,15 @@ var (
 			{"shm, caller's memory", bench.Caller, "process_vm_readv is denied, which costs a second copy; " +
 				"allocate through the engine, or allow the call (in a container, the SYS_PTRACE capability)"},
 			{"shm, files", bench.File, ""},
+			{"shm, GPU", bench.CUDA, "CUDA IPC does not work, so the bytes went through the host; containers must share an IPC namespace"},
 		},
 		headrace.RDMA: {
 			{"rdma, direct", bench.Host, "the memory could not be registered, so it was copied; raise the memlock limit"},
 			{"rdma, owner-driven", bench.File, ""},
+			{"rdma, GPU", bench.CUDA, "GPUDirect does not work, so the bytes went through the host; " +
+				"use NVIDIA's open kernel driver or load nvidia-peermem, and see --log-level debug"},
 		},
-		headrace.TCP: {{"tcp, memory", bench.Host, ""}, {"tcp, files", bench.File, ""}},
+		headrace.TCP: {{"tcp, memory", bench.Host, ""}, {"tcp, files", bench.File, ""}, {"tcp, GPU", bench.CUDA, ""}},
 	}
 	encryptedTrials = map[headrace.Transport][]trial{headrace.TCP: {{"tls", bench.Host, ""}}}
 )
@@ -76,6 +79,9 @@ func runTrials(ctx context.Context, config headrace.Config, address string, tria
 			continue
 		}
 		for _, t := range trials[path.Transport] {
+			if _, noGPU := headrace.GPUs(); t.memory == bench.CUDA && noGPU != nil {
+				continue
+			}
 			check := t.run(ctx, engine, peer, path.Transport)
 			if ctx.Err() != nil {
 				return context.Cause(ctx)

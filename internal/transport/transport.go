@@ -95,7 +95,7 @@ type DirectLane interface {
 	// remote[i] have the same length, which is not 0, and are in range. When a
 	// write returns, its bytes are visible to the owner's CPU. Copy returns
 	// ErrRevoked if the view was closed before the copy was over, and
-	// ErrNotDirect, before it moves anything, if region cannot take part.
+	// ErrNotDirect if region cannot take part.
 	Copy(access Access, region *memory.Region, local []memory.Range, handle Handle, remote []memory.Range) error
 }
 

@@ -26,6 +26,7 @@ var lib struct {
 	openDevice, closeDevice                 uintptr
 	queryDevice, queryPort, queryGIDTable   uintptr
 	allocPD, deallocPD, regMR, deregMR      uintptr
+	regDMABuf                               uintptr // 0 if the library is too old
 	createChannel, destroyChannel           uintptr
 	createCQ, destroyCQ, getEvent, ackEvent uintptr
 	createQP, modifyQP, queryQP, destroyQP  uintptr
@@ -67,6 +68,7 @@ var load = sync.OnceValue(func() error {
 			return fmt.Errorf("libibverbs lacks %s; install rdma-core 32 or later", symbol.name)
 		}
 	}
+	lib.regDMABuf, _ = purego.Dlsym(handle, "ibv_reg_dmabuf_mr")
 	return nil
 })
 

@@ -81,14 +81,35 @@ func (d *Device) Register(buf []byte, access Access, spare int64) (*MR, error) {
 		return nil, explainLimit(ErrLimit)
 	}
 	m.pinner.Pin(&buf[0])
-	m.key.Base = randomBase(start)
-	var err error
-	m.mr, err = create[cMR]("ibv_reg_mr", lib.regMR, addressOf(d.pd), start, uintptr(len(buf)), uintptr(m.key.Base), uintptr(access))
+	return m.register(d, start, int64(len(buf)))
+}
+
+// RegisterAddress is Register for another device's memory, which a kernel module
+// such as nvidia-peermem pins.
+func (d *Device) RegisterAddress(address uintptr, size int64, access Access) (*MR, error) {
+	return (&MR{access: access}).register(d, address, size)
+}
+
+func (m *MR) register(d *Device, address uintptr, size int64) (*MR, error) {
+	m.key.Base = randomBase(address)
+	return m.adopt(create[cMR]("ibv_reg_mr", lib.regMR, addressOf(d.pd), address, uintptr(size), uintptr(m.key.Base), uintptr(m.access)))
+}
+
+// RegisterDMABuf is Register for part of a dma-buf, whose descriptor may then be closed.
+func (d *Device) RegisterDMABuf(fd int, offset, size int64, access Access) (*MR, error) {
+	if lib.regDMABuf == 0 {
+		return nil, errors.New("libibverbs lacks ibv_reg_dmabuf_mr; install rdma-core 34 or later")
+	}
+	m := &MR{access: access, key: Key{Base: randomBase(uintptr(offset))}}
+	return m.adopt(create[cMR]("ibv_reg_dmabuf_mr", lib.regDMABuf, addressOf(d.pd), uintptr(offset), uintptr(size), uintptr(m.key.Base), uintptr(fd), uintptr(access)))
+}
+
+func (m *MR) adopt(mr *cMR, err error) (*MR, error) {
 	if err != nil {
 		m.release()
 		return nil, explainLimit(err)
 	}
-	m.lkey, m.key.RKey = m.mr.lkey, m.mr.rkey
+	m.mr, m.lkey, m.key.RKey = mr, mr.lkey, mr.rkey
 	return m, nil
 }
 

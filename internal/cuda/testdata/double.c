@@ -379,3 +379,17 @@ CUresult cuLaunchHostFunc(CUstream s, CUhostFn function, void *argument) {
 	IN_CONTEXT;
 	return enqueue(s, (struct work){.function = function, .argument = argument});
 }
+
+// These two are for tests to look at the memory.
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) {
+	IN_CONTEXT;
+	struct block *t = find(to, size);
+	return t ? memcpy(t->bytes + (to - t->address), from, size), CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
+	IN_CONTEXT;
+	struct block *f = find(from, size);
+	return f ? memcpy(to, f->bytes + (from - f->address), size), CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}

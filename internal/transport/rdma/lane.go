@@ -18,6 +18,7 @@ type lane struct {
 	ring       transport.Ring
 	device     *device
 	window     *window
+	near       terminal
 	route      transport.Route
 	peerWindow verbs.Key
 	stopWaking func() bool
@@ -50,7 +51,7 @@ func (l *lane) connect(near, far terminal, peer endpoint) error {
 	if l.requestBytes <= 0 {
 		return errors.New("a port allows no message of any size")
 	}
-	l.route, l.peerWindow, l.ring.PeerWindowSize = portsOf(near, far), peer.Window, peer.WindowSize
+	l.near, l.route, l.peerWindow, l.ring.PeerWindowSize = near, portsOf(near, far), peer.Window, peer.WindowSize
 	if err := l.qp.Connect(peer.QP, route(near, far), l.settings.connection()); err != nil {
 		return fmt.Errorf("%w; check that each port has a route to the other", err)
 	}
@@ -86,7 +87,7 @@ func (l *lane) Receive(dst *memory.Cursor) error               { return l.ring.R
 // fetch reads a slot of the peer's window straight into dst, if the device can
 // write there.
 func (l *lane) fetch(part memory.Range, dst *memory.Cursor) error {
-	mr, err := l.device.local(dst.Region())
+	mr, err := l.local(dst.Region())
 	if err != nil || mr.Access()&verbs.LocalWrite == 0 {
 		return l.fetchStaged(part, dst)
 	}
@@ -139,7 +140,7 @@ type handle struct{ key verbs.Key }
 func (*handle) Close() error { return nil }
 
 func (l *lane) Offer(view *memory.Region, access transport.Access) error {
-	mr, err := l.device.offered(view, access)
+	mr, err := l.offered(view, access)
 	if err != nil {
 		return send(l.pipe, offer{Refusal: err.Error()})
 	}
@@ -162,7 +163,7 @@ func (l *lane) Copy(access transport.Access, region *memory.Region, local []memo
 		return nil
 	}
 	h := imported.(*handle)
-	mr, err := l.device.local(region)
+	mr, err := l.local(region)
 	if err != nil || access == transport.Read && mr.Access()&verbs.LocalWrite == 0 {
 		return transport.ErrNotDirect
 	}

@@ -3,6 +3,7 @@ package rdma
 import (
 	"bytes"
 	"errors"
+	"io"
 	"os"
 	"runtime/debug"
 	"slices"
@@ -196,9 +197,10 @@ func TestReadOnlyMemoryIsOnlyASource(t *testing.T) {
 	must(t, l.copyAll(transport.Read, local, l.offer(t, readOnly, transport.Read)))
 	same(t, local.Bytes(), content)
 
-	_, err = register(readOnly, &l.owner.device.offerKeys[readWrite], func(int64) (*verbs.MR, error) {
-		return nil, errors.New("the kernel was asked again")
+	kept, _ := readOnly.Registration(&l.owner.device.offerKeys[readWrite], func() (io.Closer, error) {
+		return refusal{errors.New("the kernel would be asked again")}, nil
 	})
+	err = kept.(refusal).error
 	wantError(t, err, unix.EFAULT)
 }
 

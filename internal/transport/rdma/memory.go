@@ -34,6 +34,7 @@ type device struct {
 	// The addresses of these are the keys of its registrations in a region.
 	localKey  byte
 	offerKeys [transport.Read | transport.Write + 1]byte
+	gpus      gpuMethods
 }
 
 // refusal stands in for a registration that the kernel refused, so that it is
@@ -42,21 +43,15 @@ type refusal struct{ error }
 
 func (refusal) Close() error { return nil }
 
-var errNotHost = errors.New("files and empty regions are not registered")
+var errNotMemory = errors.New("files and empty regions are not registered")
 
 // local registers region for this end's own requests.
-func (d *device) local(region *memory.Region) (*verbs.MR, error) {
-	return register(region, &d.localKey, func(spare int64) (*verbs.MR, error) {
-		mr, err := d.Register(region.Bytes(), verbs.LocalWrite, spare)
-		if errors.Is(err, syscall.EFAULT) { // read-only memory can still be a source
-			return d.Register(region.Bytes(), 0, spare)
-		}
-		return mr, err
-	})
+func (l *lane) local(region *memory.Region) (*verbs.MR, error) {
+	return l.register(region, &l.device.localKey, verbs.LocalWrite)
 }
 
 // offered registers view for a peer's requests.
-func (d *device) offered(view *memory.Region, access transport.Access) (*verbs.MR, error) {
+func (l *lane) offered(view *memory.Region, access transport.Access) (*verbs.MR, error) {
 	var rights verbs.Access
 	if access&transport.Read != 0 {
 		rights |= verbs.RemoteRead
@@ -64,17 +59,32 @@ func (d *device) offered(view *memory.Region, access transport.Access) (*verbs.M
 	if access&transport.Write != 0 {
 		rights |= verbs.RemoteWrite | verbs.LocalWrite
 	}
-	return register(view, &d.offerKeys[access], func(spare int64) (*verbs.MR, error) {
-		return d.Register(view.Bytes(), rights, spare)
-	})
+	return l.register(view, &l.device.offerKeys[access], rights)
 }
 
-func register(region *memory.Region, key *byte, pin func(spare int64) (*verbs.MR, error)) (*verbs.MR, error) {
-	if len(region.Bytes()) == 0 {
-		return nil, errNotHost
+func (d *device) registerHost(bytes []byte, rights verbs.Access) (*verbs.MR, error) {
+	spare := min(verbs.LockLimit()/2, maxHeadroom)
+	mr, err := d.Register(bytes, rights, spare)
+	if errors.Is(err, syscall.EFAULT) && rights == verbs.LocalWrite { // read-only memory can still be a source
+		return d.Register(bytes, 0, spare)
+	}
+	return mr, err
+}
+
+func (l *lane) register(region *memory.Region, key *byte, rights verbs.Access) (*verbs.MR, error) {
+	if region.IsFiles() || region.Size() == 0 {
+		return nil, errNotMemory
 	}
 	found, err := region.Registration(key, func() (io.Closer, error) {
-		mr, err := pin(min(verbs.LockLimit()/2, maxHeadroom))
+		var mr *verbs.MR
+		var err error
+		if region.IsHost() {
+			mr, err = l.device.registerHost(region.Bytes(), rights)
+		} else if method, noMethod := l.gpuMethod(region.Device()); noMethod != nil {
+			return nil, noMethod
+		} else {
+			mr, err = method(l.device.Device, region, rights)
+		}
 		switch {
 		case errors.Is(err, verbs.ErrLimit): // there may be room later
 			return nil, err

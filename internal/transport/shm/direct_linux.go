@@ -8,6 +8,7 @@ import (
 
 	"github.com/headrace/headrace/internal/memory"
 	"github.com/headrace/headrace/internal/transport"
+	"github.com/headrace/headrace/internal/transport/cudaipc"
 	"github.com/headrace/headrace/internal/wire"
 )
 
@@ -69,18 +70,26 @@ func (t *grantTable) close() error {
 	return t.words.Close()
 }
 
-// An offer comes with the grant table's descriptor, and for frameMapped the
-// memory's. frameSlot declines.
+// An offer comes with the grant table's descriptor, and for frameMapped and frameGPU
+// the memory's. frameSlot declines.
 type offer struct {
 	Kind   frameKind `json:"kind"`
 	Base   int64     `json:"base"`
 	Slot   int64     `json:"slot"`
 	Serial uint64    `json:"serial"`
+
+	GPU cudaipc.Reference `json:"gpu,omitzero"`
 }
 
 func (l *lane) Offer(view *memory.Region, access transport.Access) error {
 	declined := offer{Kind: frameSlot}
 	kind, base, fds := l.locate(view)
+	var reference cudaipc.Reference
+	if view.IsGPU() && access&transport.Read != 0 {
+		if lent, fd, ok := l.transport.lender.Lend(view); ok {
+			kind, reference, fds = frameGPU, lent, []int{fd}
+		}
+	}
 	if kind == frameSlot || access&transport.Read == 0 {
 		return wire.WriteMessage(l.pipe, declined)
 	}
@@ -89,7 +98,7 @@ func (l *lane) Offer(view *memory.Region, access transport.Access) error {
 		return wire.WriteMessage(l.pipe, declined)
 	}
 	g := registration.(*grant)
-	if err := wire.WriteMessage(l.pipe, offer{kind, base, g.slot, g.serial}); err != nil {
+	if err := wire.WriteMessage(l.pipe, offer{kind, base, g.slot, g.serial, reference}); err != nil {
 		return err
 	}
 	table, _, _ := g.table.words.Backing()
@@ -98,6 +107,7 @@ func (l *lane) Offer(view *memory.Region, access transport.Access) error {
 
 type handle struct {
 	source
+	gpu    *cudaipc.Source // in its place, for GPU memory
 	table  *mapping
 	slot   *atomic.Uint64
 	serial uint64
@@ -122,6 +132,9 @@ func (l *lane) Import() (_ transport.Handle, err error) {
 	if err == nil && o.Kind == frameMapped {
 		h.mapping, err = l.transport.mappings.open(l.conn)
 	}
+	if err == nil && o.Kind == frameGPU {
+		h.gpu, err = l.borrow(o.GPU)
+	}
 	if err == nil && (o.Base < 0 || o.Slot < 0 || o.Slot >= int64(len(h.table.bytes)/wordSize)) {
 		err = errors.New("malformed offer")
 	}
@@ -142,7 +155,16 @@ func (l *lane) Copy(access transport.Access, region *memory.Region, local []memo
 		return transport.ErrRevoked
 	}
 	l.dst.Start(region, local)
-	err := errors.Join(l.copyFrom(h.source, remote, &l.dst), l.dst.Finish())
+	defer l.dst.Finish() //nolint:errcheck // for a fault in the caller's memory; otherwise it is called below
+	var err error
+	if h.gpu != nil {
+		err = l.copyFromGPU(h.gpu, remote, &l.dst)
+	} else {
+		err = l.copyFrom(h.source, remote, &l.dst)
+	}
+	if l.dst.Finish() != nil && err == nil {
+		err = transport.ErrNotDirect // the owner-driven way meets it too, and can report it
+	}
 	if h.slot.Load() != h.serial {
 		return transport.ErrRevoked
 	}

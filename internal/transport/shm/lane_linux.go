@@ -9,6 +9,7 @@ import (
 
 	"github.com/headrace/headrace/internal/memory"
 	"github.com/headrace/headrace/internal/transport"
+	"github.com/headrace/headrace/internal/transport/cudaipc"
 	"github.com/headrace/headrace/internal/wire"
 )
 
@@ -16,10 +17,16 @@ import (
 type Transport struct {
 	mappings mappings
 	grants   grantTable
+	lender   cudaipc.Lender
+	borrower cudaipc.Borrower
 }
 
 // Close implements transport.Transport.
-func (t *Transport) Close() error { return t.grants.close() }
+func (t *Transport) Close() error {
+	t.borrower.Close()
+	t.lender.Close()
+	return t.grants.close()
+}
 
 // Each end of a lane has a window that the other maps: a page that starts with a
 // nonce, and then its ring. The nonce is the probe, and it is wiped when the lane

@@ -15,7 +15,7 @@ import (
 type frame struct {
 	kind  frameKind
 	base  int64 // an offset in the descriptor, or an address
-	count int64 // bytes, or for frameMapped and frameProcess the ranges that follow
+	count int64 // bytes, or from frameMapped on the ranges that follow
 }
 
 type frameKind uint8
@@ -26,6 +26,7 @@ const (
 	frameFile                     // in the file that came with the frame
 	frameMapped                   // in the memfd that came with the frame
 	frameProcess                  // in the sender's address space
+	frameGPU                      // in GPU memory, whose reference follows the ranges; one byte answers whether it is taken
 )
 
 const (
@@ -69,15 +70,23 @@ func (l *lane) locate(region *memory.Region) (kind frameKind, base int64, fds []
 	return frameSlot, 0, nil
 }
 
+func (l *lane) queueRanges(kind frameKind, base int64, src *memory.Cursor) {
+	l.ranges = slices.AppendSeq(l.ranges[:0], src.Ahead)
+	l.queueFrame(frame{kind, base, int64(len(l.ranges))})
+	l.message = wire.AppendRanges(l.message[:0], l.ranges)
+	l.pipe.Queue(l.message)
+}
+
 func (l *lane) Send(src *memory.Cursor) (lent bool, err error) {
 	defer l.ring.EndPayload()
-	if src.Len() >= lendLimit {
+	if src.Len() >= lendLimit && src.Region().IsGPU() {
+		if lent, err = l.sendGPU(src); lent || err != nil {
+			return lent, err
+		}
+	} else if src.Len() >= lendLimit {
 		if kind, base, fds := l.locate(src.Region()); kind != frameSlot {
-			l.ranges = slices.AppendSeq(l.ranges[:0], src.Ahead)
+			l.queueRanges(kind, base, src)
 			src.Advance(src.Len())
-			l.queueFrame(frame{kind, base, int64(len(l.ranges))})
-			l.message = wire.AppendRanges(l.message[:0], l.ranges)
-			l.pipe.Queue(l.message)
 			return true, l.flushWith(fds...)
 		}
 	}
@@ -118,6 +127,8 @@ func (l *lane) Receive(dst *memory.Cursor) error {
 			err = l.receiveFile(f, dst)
 		case frameMapped, frameProcess:
 			err = l.receiveMemory(f, dst)
+		case frameGPU:
+			err = l.receiveGPU(f, dst)
 		default:
 			err = fmt.Errorf("malformed frame %+v", f)
 		}
@@ -153,13 +164,17 @@ func (l *lane) receiveFile(f frame, dst *memory.Cursor) error {
 	})
 }
 
-func (l *lane) receiveMemory(f frame, dst *memory.Cursor) (err error) {
+func (l *lane) readRanges(f frame, dst *memory.Cursor) (err error) {
 	var total int64
-	if l.ranges, total, err = wire.DecodeRanges(&l.decoder, int(f.count), l.ranges[:0]); err != nil {
-		return err
-	}
-	if total != dst.Len() {
+	if l.ranges, total, err = wire.DecodeRanges(&l.decoder, int(f.count), l.ranges[:0]); err == nil && total != dst.Len() {
 		return fmt.Errorf("the peer sent %d bytes where %d were due", total, dst.Len())
+	}
+	return err
+}
+
+func (l *lane) receiveMemory(f frame, dst *memory.Cursor) (err error) {
+	if err := l.readRanges(f, dst); err != nil {
+		return err
 	}
 	from := source{base: f.base}
 	if f.kind == frameMapped {
