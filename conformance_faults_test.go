@@ -143,7 +143,9 @@ func testCancelledWriteToFrozenOwner(f *fixture) {
 }
 
 func testClosingLocalRegion(f *fixture) {
-	local, remote := f.here(own, f.large), f.there(allocated, f.large)
+	// Off the Go heap, where the race detector does not mind that the spans overlap.
+	local, remote := &store{memory: f.here(allocated, f.large).memory}, f.there(allocated, f.large)
+	local.Region = must(f.engine.Register(local.memory))(f)
 	remote.fill(poison)
 	must(remote.Read(f.ctx, local.Region, whole(f.large)))(f)
 	err := f.inFlight(remote.Read, local, after(quietPeriod), func(func()) {
