@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/headrace/headrace/internal/transport"
 )
@@ -69,7 +70,27 @@ func (b *batch) converse(ctx context.Context, retry bool, exchange func(*lane) e
 	})
 }
 
+// maxNotifyPause is the longest wait before a full export is tried again.
+const maxNotifyPause = 20 * time.Millisecond
+
 func (b *batch) sendNotification(ctx context.Context) error {
+	engine := b.remote.peer.engine
+	for began := time.Now(); ; {
+		err := b.offerNotification(ctx)
+		if !errors.Is(err, errFull) {
+			return err
+		} else if time.Since(began) > engine.config.Timeout {
+			return fmt.Errorf("%w: %w", engine.timeoutError(), err)
+		}
+		select {
+		case <-time.After(min(time.Since(began), maxNotifyPause)):
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (b *batch) offerNotification(ctx context.Context) error {
 	notifying := b.remote.peer.notifying.enter(nil)
 	if notifying == nil {
 		return fmt.Errorf("%w: it is closing the connection", ErrPeerLost)

@@ -106,7 +106,11 @@ func TestFallbackIsLoggedOnceAndARequiredPathFails(t *testing.T) {
 }
 
 func TestPathsAndTheirOrder(t *testing.T) {
-	owner := newEngine(t, headrace.Config{Listen: loopback, RDMADevices: []string{"no-such-device"}})
+	var log syncBuffer
+	owner := newEngine(t, headrace.Config{Listen: loopback, RDMADevices: []string{"no-such-device"}, Logger: slog.New(slog.NewTextHandler(&log, nil))})
+	if !strings.Contains(log.text(), "devices that were asked for cannot be used") {
+		t.Errorf("the log has %q", log.text())
+	}
 	reader := newEngine(t, headrace.Config{})
 	paths := must(reader.Connect(t.Context(), owner.Addr()))(t).Paths(t.Context())
 	_, rdmaIsDown := errors.AsType[*headrace.PathError](paths[1].Err)

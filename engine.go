@@ -61,6 +61,12 @@ func New(config Config) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
+	// If RDMA is required, each transfer says so instead.
+	if len(config.RDMADevices) > 0 && config.Transport != RDMA {
+		if err := fabric.Check(); err != nil {
+			config.Logger.Warn("the RDMA devices that were asked for cannot be used", "reason", err.Error())
+		}
+	}
 	e := &Engine{config: config, id: rand.Text(), boot: bootID()}
 	e.transports = [transportCount]transport.Transport{
 		SharedMemory: new(shm.Transport),

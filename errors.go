@@ -39,6 +39,7 @@ var (
 	// ErrNoListener means that the peer takes no stream of that name.
 	ErrNoListener = errors.New("the peer does not listen for that stream")
 
+	errFull         = errors.New("the owner does not take its notifications")
 	errRefused      = errors.New("the peer refused the call")
 	errOtherVersion = errors.New("run the same release at both")
 )
@@ -73,6 +74,7 @@ var errorsByCode = map[wire.Code]error{
 	wire.OutOfRange: ErrRange,
 	wire.Storage:    ErrStorage,
 	wire.NoListener: ErrNoListener,
+	wire.Full:       errFull,
 }
 
 func encodeError(err error) (wire.Code, string) {

@@ -36,7 +36,7 @@ func (b *batch) acquire(ctx context.Context, bytes int64) (*lane, error) {
 		if failed = b.givenUp[t].Load(); failed != nil {
 			continue
 		}
-		l, err := paths[t].acquire(ctx, claim{bytes, i == len(candidates)-1})
+		l, err := paths[t].acquire(ctx, claim{bytes: bytes, patient: i == len(candidates)-1})
 		if err == nil {
 			l.history = history
 			return l, nil
@@ -103,10 +103,10 @@ func (b *batch) try(ctx context.Context, l *lane, exchange func(*lane) error) (b
 	if !l.inStep && b.access == Write {
 		peer.engine.unsettled.add(peer.ID(), l.id)
 	}
-	if l.inStep || ctx.Err() != nil || peer.Err() != nil || errors.Is(err, transport.ErrRevoked) || errors.Is(err, ErrTimeout) {
+	if l.inStep || ctx.Err() != nil || peer.Err() != nil || errors.Is(err, transport.ErrRevoked) {
 		l.giveBack(unused)
 		return false, err
 	}
 	l.giveBack(broken)
-	return true, err
+	return !errors.Is(err, ErrTimeout), err
 }

@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 	"testing"
 )
 
@@ -16,6 +17,10 @@ type forward struct {
 	seen    syncBuffer
 	// silent is held while nothing passes. What was sent meanwhile arrives late.
 	silent sync.RWMutex
+
+	// A trap takes what a lane's dialler sends next, closes that side alone, and
+	// delivers the bytes when the trap is closed.
+	trap atomic.Pointer[chan struct{}]
 
 	mu    sync.Mutex
 	conns []net.Conn
@@ -39,19 +44,24 @@ func startForward(t *testing.T, targets ...string) *forward {
 			}
 			f.mu.Lock()
 			f.conns = append(f.conns, near, far)
+			isLane := len(f.conns) > 2
 			f.mu.Unlock()
-			running.Go(func() { f.relay(far, near, io.Discard) })
-			running.Go(func() { f.relay(near, far, &f.seen) })
+			running.Go(func() { f.relay(far, near, io.Discard, isLane) })
+			running.Go(func() { f.relay(near, far, &f.seen, false) })
 		}
 	})
 	return f
 }
 
-func (f *forward) relay(to, from net.Conn, record io.Writer) {
+func (f *forward) relay(to, from net.Conn, record io.Writer, trappable bool) {
 	defer to.Close()
 	buffer := make([]byte, 64<<10)
 	for {
 		n, err := from.Read(buffer)
+		if trap := f.trap.Load(); trappable && n > 0 && trap != nil && f.trap.CompareAndSwap(trap, nil) {
+			_ = from.Close()
+			<-*trap
+		}
 		f.silent.RLock()
 		if len(f.seen.text()) < recorded {
 			_, _ = record.Write(buffer[:n])

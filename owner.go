@@ -162,16 +162,13 @@ func (s *servedLane) serveNotification(request wire.Request) error {
 	}
 	queued := notification{Notification{s.peer, bytes.Clone(message)}, make(chan struct{})}
 	defer close(queued.confirmed)
-	ended := make(chan struct{})
-	x, _, admitted, refusal := s.admit(request, nil, func() { close(ended) })
+	x, _, admitted, refusal := s.admit(request, nil, nil)
 	if refusal == nil {
 		select {
 		case x.notifications() <- queued:
 			s.peer.owesDelivery.Store(true)
-		case <-ended:
-			refusal = transport.ErrRevoked
-		case <-s.pipe.Context().Done():
-			refusal = errLaneClosed
+		default: // waiting here would keep the lane from other exports
+			refusal = errFull
 		}
 		admitted.leave()
 	}

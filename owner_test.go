@@ -166,3 +166,17 @@ func TestPeersTextIsMadeSafe(t *testing.T) {
 
 // HideSharedMemory makes an engine look to later peers as if it ran on another host.
 func HideSharedMemory(e *Engine) { e.boot = "another" }
+
+// LanesLent returns what a peer's paths count as in use.
+func LanesLent(peer *Peer) (count int) {
+	for _, t := range preference {
+		p := peer.paths[t]
+		p.mu.Lock()
+		count += p.busy + p.waiting.Len()
+		for _, r := range p.rails {
+			count += r.lent.lanes + len(r.busy)
+		}
+		p.mu.Unlock()
+	}
+	return count + int(peer.workers.busy.Load())
+}

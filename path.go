@@ -8,6 +8,7 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/headrace/headrace/internal/transport"
 )
@@ -26,12 +27,14 @@ type path struct {
 	transport Transport
 	fabric    transport.Fabric // nil if the transport has just one rail
 	maxBusy   int
-	logged    atomic.Bool // the fallback, since the path last worked
+	logged    atomic.Bool  // the fallback, since the path last worked
+	progress  atomic.Int64 // grows while any lane moves bytes
 
 	mu      sync.Mutex // also guards the rails
 	rails   []*rail
 	first   int // wins ties, and differs between peers so that a fleet spreads out
 	busy    int
+	probes  int           // ever started
 	waiting list.List     // of *waiter
 	probed  chan struct{} // if not nil, closed when a probe ends
 }
@@ -39,9 +42,10 @@ type path struct {
 // A claim is a wish for a lane.
 type claim struct {
 	bytes int64 // of payload
-	// A patient claim has no other path to take, so it also waits for the probe
-	// of a rail that has failed before.
+	// A patient claim has no other path to take, so it also waits for the probes
+	// of rails that have failed before, but not for any that begin after it.
 	patient bool
+	probes  int
 }
 
 type waiter struct {
@@ -85,8 +89,8 @@ func (p *path) shape() (stripes, rails int) {
 // error is a *PathError.
 func (p *path) acquire(ctx context.Context, c claim) (*lane, error) {
 	p.mu.Lock()
-	if p.waiting.Len() == 0 {
-		p.probeDue()
+	p.probeDue()
+	if c.probes = p.probes; p.waiting.Len() == 0 {
 		if r, err := p.choose(c); err != nil {
 			p.mu.Unlock()
 			return nil, err
@@ -100,20 +104,39 @@ func (p *path) acquire(ctx context.Context, c claim) (*lane, error) {
 	p.dispatch()
 	p.mu.Unlock()
 
-	select {
-	case got := <-w.got:
+	got, delivered := p.await(ctx, w)
+	if delivered {
 		return got.lane, got.err
-	case <-ctx.Done():
 	}
 	p.mu.Lock()
 	p.waiting.Remove(place)
 	p.mu.Unlock()
 	if len(w.got) > 0 {
-		if got := <-w.got; got.lane != nil {
-			got.lane.giveBack(unused)
+		if late := <-w.got; late.lane != nil {
+			late.lane.giveBack(unused)
 		}
 	}
-	return nil, context.Cause(ctx)
+	return nil, got.err
+}
+
+// await gives up once the whole path has moved nothing for the timeout.
+func (p *path) await(ctx context.Context, w *waiter) (_ laneOrError, delivered bool) {
+	const checks = 4
+	check := time.NewTicker(p.peer.engine.config.Timeout / checks)
+	defer check.Stop()
+	for seen, quiet := p.progress.Load(), 0; quiet < checks; quiet++ {
+		select {
+		case got := <-w.got:
+			return got, true
+		case <-ctx.Done():
+			return laneOrError{err: context.Cause(ctx)}, false
+		case <-check.C:
+		}
+		if now := p.progress.Load(); now != seen {
+			seen, quiet = now, -1
+		}
+	}
+	return laneOrError{err: p.peer.engine.timeoutError()}, false
 }
 
 // dispatch serves those who wait, in order: with an idle lane of the best rail,
@@ -122,7 +145,6 @@ func (p *path) dispatch() {
 	if p.waiting.Len() == 0 {
 		return
 	}
-	p.probeDue()
 	promised := 0
 	for place := p.waiting.Front(); place != nil; {
 		w, next := place.Value.(*waiter), place.Next()
@@ -168,7 +190,7 @@ func (p *path) choose(c claim) (*rail, error) {
 		return best, nil
 	}
 	for _, r := range p.rails {
-		if _, ruledOut := r.failure.(*PathError); r.state == probing && (c.patient || !ruledOut) { //nolint:errorlint // stored bare
+		if r.state == probing && (r.failure == nil || c.patient && r.probeNumber <= c.probes) {
 			return nil, nil
 		}
 	}

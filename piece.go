@@ -37,34 +37,37 @@ type cutter struct {
 // A crew counts the workers of all operations that compete for some cores or lanes.
 type crew struct{ busy atomic.Int32 }
 
-// share has work done on each piece of the spans, by as many of most workers as
-// other operations leave idle, and at least one.
+// share has work done on each piece of the spans: by one worker, and as many more,
+// up to most, as other operations leave idle now or later.
 func (c *crew) share(ctx context.Context, spans []Span, total int64, most int, pieceLimit int64, work func(context.Context, piece) error) error {
 	workers := max(min(int64(most)-int64(c.busy.Load()), total/minStripe), 1)
 	pieces := &cutter{spans: spans, pieceSize: min((total-1)/workers+1, pieceLimit), next: piece{bytes: total}}
-	c.busy.Add(int32(workers))
-	if workers == 1 {
-		return c.work(ctx, pieces, work)
+	var group *errgroup.Group
+	var run func() error
+	run = func() error {
+		defer c.busy.Add(-1)
+		for p, left := pieces.take(); p.bytes > 0; p, left = pieces.take() {
+			if busy := c.busy.Load(); group != nil && left >= minStripe && int(busy) < most && c.busy.CompareAndSwap(busy, busy+1) {
+				group.Go(run)
+			}
+			if err := work(ctx, p); err != nil {
+				return err
+			}
+		}
+		return nil
 	}
-	group, ctx := errgroup.WithContext(ctx)
+	if c.busy.Add(int32(workers)); total <= pieces.pieceSize {
+		return run()
+	}
+	group, ctx = errgroup.WithContext(ctx)
 	for range workers {
-		group.Go(func() error { return c.work(ctx, pieces, work) })
+		group.Go(run)
 	}
 	return group.Wait()
 }
 
-func (c *crew) work(ctx context.Context, pieces *cutter, work func(context.Context, piece) error) error {
-	defer c.busy.Add(-1)
-	for p := pieces.take(); p.bytes > 0; p = pieces.take() {
-		if err := work(ctx, p); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // take cuts off the next piece, which has no bytes if none are left.
-func (c *cutter) take() piece {
+func (c *cutter) take() (_ piece, left int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	p, next := piece{first: c.next.first, skip: c.next.skip}, &c.next
@@ -79,7 +82,7 @@ func (c *cutter) take() piece {
 			ranges++
 		}
 	}
-	return p
+	return p, next.bytes
 }
 
 // ranges appends the piece's two sides. Spans that touch on both become one.

@@ -47,12 +47,13 @@ type rail struct {
 	plan  transport.Rail
 	route transport.Route
 
-	state   railState
-	failure error // of the last probe, until one succeeds
-	backoff time.Duration
-	retryAt time.Time
-	upSince time.Time // zero if it never was
-	aliveAt time.Time // when bytes last crossed
+	state       railState
+	failure     error // of the last probe, until one succeeds
+	probeNumber int   // of the last, among the path's
+	backoff     time.Duration
+	retryAt     time.Time
+	upSince     time.Time // zero if it never was
+	aliveAt     time.Time // when bytes last crossed
 
 	idle    []*lane // a stack, so that the warmest is taken
 	busy    map[*lane]struct{}
@@ -133,8 +134,10 @@ func (l *lane) giveBack(result outcome) {
 	}
 	if result == broken {
 		r.doubt()
-	} else if result == carried && l.loan.bytes > 0 && p.fabric != nil {
-		r.measure(l.loan)
+	} else if result == carried {
+		if p.progress.Add(1); l.loan.bytes > 0 && p.fabric != nil {
+			r.measure(l.loan)
+		}
 	}
 	p.dispatch()
 }
@@ -204,7 +207,8 @@ func (r *rail) probeIfDue() {
 }
 
 func (r *rail) startProbe() {
-	r.state = probing
+	r.path.probes++
+	r.state, r.probeNumber = probing, r.path.probes
 	if !r.path.peer.tasks.spawn(r.probe) {
 		r.state, r.failure = down, r.path.peer.Err()
 	}
@@ -270,7 +274,7 @@ func (r *rail) fail(err error) {
 	}
 	r.backoff = min(max(2*r.backoff, minBackoff), maxBackoff)
 	r.state, r.failure = down, err
-	if p.peer.Err() == nil && !errors.Is(err, ErrTimeout) {
+	if p.peer.Err() == nil {
 		unavailable, definite := errors.AsType[*transport.Unavailable](err)
 		r.failure = &PathError{Transport: p.transport, Absent: definite && unavailable.Absent, Err: err}
 		switch {

@@ -191,6 +191,9 @@ func (s *soak) play(f fault) *round {
 			s.Fatalf("the %s ended with %v, not %v", []string{"reader", "writer", "bystander"}[i], err, want)
 		}
 	}
+	if lent := headrace.LanesLent(s.peer); lent != 0 {
+		s.Fatalf("%d lanes or workers are still counted as busy", lent)
+	}
 	if f.mend != nil {
 		f.mend(r)
 	}
@@ -249,7 +252,8 @@ func (r *round) plant(errs []error, lastWritten uint64) {
 		r.connect()
 		r.target.Remote, r.from = must(r.peer.Attach(r.ctx, r.target.args.Token))(r), r.newLocal(r.stores)
 		must(r.target.Write(r.ctx, r.from.Region, nil))(r)
-		if call[bool](r.owner, "Contains", Args{Store: r.written.args.Store, Bytes: bytes.Repeat([]byte{poison}, 16)}) {
+		// An owner that can map the source may be stopped between its check and its copy.
+		if r.transport != headrace.SharedMemory && call[bool](r.owner, "Contains", Args{Store: r.written.args.Store, Bytes: bytes.Repeat([]byte{poison}, 16)}) {
 			r.Fatal("a write sent what its memory held after it had returned")
 		}
 		lastWritten = must(r.write(r.ctx, whole(soakSize)))(r)

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"time"
 
 	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/transport/shm"
@@ -159,8 +160,12 @@ func (p *Peer) dialOrTunnel(ctx context.Context, t *ticket, stream *Stream) (con
 	if p.tunnels.Load() {
 		dials = 1
 	}
-	for range dials {
-		if conn, err = p.dialLane(ctx, t); err == nil || ctx.Err() != nil {
+	// A replica that never answers must leave time for the others, and for the tunnel.
+	patience := p.engine.config.Timeout / 4
+	for began := time.Now(); dials > 0 && time.Since(began) < 2*patience; dials-- {
+		dialling, cancel := context.WithTimeout(ctx, patience)
+		conn, err = p.dialLane(dialling, t)
+		if cancel(); err == nil || ctx.Err() != nil {
 			_ = reply(stream, err)
 			return conn, err
 		}

@@ -70,6 +70,9 @@ func (w *watchdog) sample() {
 	}
 	path := w.lane.rail.path
 	if progress := w.lane.pipe.Progress(); progress != w.seen {
+		if w.seen >= 0 {
+			path.progress.Add(1)
+		}
 		w.seen, w.quietSamples, w.nextStall = progress, 0, stallSamples
 	} else {
 		w.quietSamples++

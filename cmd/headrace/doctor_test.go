@@ -76,7 +76,7 @@ func TestDoctorOfAPeer(t *testing.T) {
 func TestGPUDoctorAndBench(t *testing.T) {
 	testhost.NeedGPU(t)
 	t.Parallel()
-	sh := newShell(t)
+	sh := newShell(t).with("LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH"))
 	sh.succeeds("doctor", "--json").finds(map[string]string{"gpu 0": `ok: .+ at \w+:`, "shm, GPU": rightBytes + `$`, "tcp, GPU": rightBytes})
 	sh.with("CUDA_VISIBLE_DEVICES=").succeeds("doctor", "--json").finds(map[string]string{"gpu": `absent: .*CUDA_VISIBLE_DEVICES`, "shm, GPU": notChecked})
 	sh.benches(record{"transport": "shm", "direct": true}, "--memory=cuda", "--block=64KiB", "--batch=64", "--duration=0")

@@ -101,4 +101,5 @@ const (
 	Unavailable      // the transport does not work
 	Absent           // the hardware or placement rules the transport out
 	Refused          // the call is malformed or past a limit
+	Full             // the export has no room for the notification, which may be sent again
 )

@@ -1,10 +1,14 @@
 package rdma
 
 import (
+	"encoding/json"
+	"errors"
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
+	"unicode"
 
 	"github.com/headrace/headrace/internal/verbs"
 )
@@ -99,4 +103,31 @@ func TestAChoiceOutOfRange(t *testing.T) {
 			t.Errorf("accepted %v", c)
 		}
 	}
+}
+
+// FuzzProposal has the owner take in a requester's ports and its choice among them.
+func FuzzProposal(f *testing.F) {
+	tr, err := gpuServer(1).tryTransport(nil)
+	must(f, err)
+	mine, _, _ := tr.inventory()
+	f.Add([]byte(tr.Describe()), []byte(`{"requester":{"port":7,"address":1},"owner":{"port":0,"address":0}}`), []byte(`{"error":"\u001b"}`))
+	f.Fuzz(func(t *testing.T, ports, proposed, answer []byte) {
+		var theirs inventory
+		var p proposal
+		var o outcome
+		if errors.Join(json.Unmarshal(ports, &theirs), json.Unmarshal(proposed, &p), json.Unmarshal(answer, &o), theirs.check()) != nil {
+			return
+		}
+		near, nearOK := p.Owner.in(mine.Ports)
+		far, farOK := p.Requester.in(theirs.Ports)
+		if !nearOK || !farOK {
+			return
+		}
+		if r := route(near, far); r.MTU > near.MTU || r.ReadsIssued > near.ReadsIssued || r.ReadsServed > near.ReadsServed {
+			t.Errorf("the peer has pushed the route past this port's limits: %+v", r)
+		}
+		if text := routeName(near, far) + peerError(o.Error).Error(); strings.ContainsFunc(text, unicode.IsControl) {
+			t.Errorf("%q could drive a terminal", text)
+		}
+	})
 }
