@@ -1,5 +1,5 @@
-// Package headrace moves bytes between the memory and files of processes, over
-// shared memory, RDMA or TCP, whichever is the fastest that works.
+// Package headrace moves bytes between the memory, GPUs and files of processes,
+// over shared memory, CUDA IPC, RDMA or TCP, whichever is the fastest that works.
 //
 // An [Engine] is a process's endpoint. It registers memory or files as a
 // [Region], and grants access to part of one with an [Export]. Another engine
