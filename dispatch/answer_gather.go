@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -49,16 +50,12 @@ func (s *Server) gatherFor(stream *headrace.Stream, e codec.Encoder) error {
 	t := offered.(*tree.Tree)
 	files := t.Open()
 	defer files.Close()
-	window, err := s.engine.Alloc(gather.WindowSize)
+	window, windowToken, err := exportWindow(s.engine)
 	if err != nil {
 		return err
 	}
 	defer window.Close()
-	export, err := window.Export(headrace.ExportConfig{Rights: headrace.Read})
-	if err != nil {
-		return err
-	}
-	for err = manifest.Reply(e, nil, func() { e.Text(export.Token()) }); err == nil; {
+	for err = manifest.Reply(e, nil, func() { e.Text(windowToken) }); err == nil; {
 		parts, err := gather.Decode(d)
 		if err != nil {
 			return err
@@ -72,6 +69,20 @@ func (s *Server) gatherFor(stream *headrace.Stream, e codec.Encoder) error {
 		}
 	}
 	return err
+}
+
+// exportWindow returns memory in which to lay bytes end to end for one reader.
+// Closing it closes its export.
+func exportWindow(engine *headrace.Engine) (_ *headrace.Region, token string, _ error) {
+	window, err := engine.Alloc(gather.WindowSize)
+	if err != nil {
+		return nil, "", err
+	}
+	export, err := window.Export(headrace.ExportConfig{Rights: headrace.Read})
+	if err != nil {
+		return nil, "", errors.Join(err, window.Close())
+	}
+	return window, export.Token(), nil
 }
 
 // fillWindow stops at the first chunk that lacks its hash, and says how many came before it.
@@ -93,7 +104,7 @@ func fillWindow(window *headrace.Region, listing *manifest.Listing, files tree.F
 			return i, manifest.Hash{}, nil
 		}
 		for _, runs := range part.Runs {
-			if gather.End(runs) > int64(len(chunk)) {
+			if runs.End() > int64(len(chunk)) {
 				return 0, manifest.Hash{}, fmt.Errorf("a run is outside the chunk at %d", part.Offset)
 			}
 			filled = gather.Append(filled, chunk, runs)

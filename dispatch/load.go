@@ -3,6 +3,7 @@ package dispatch
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 	"iter"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/live"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
 	"github.com/headrace/headrace/internal/memory"
 	"github.com/headrace/headrace/safetensors"
@@ -72,6 +74,9 @@ func (l *load) plan(all *contents, reads []TensorRead) error {
 		byRegion[r.Region] = append(byRegion[r.Region], destination{r.Name, r.Offset, r.Offset + runs.Size()})
 	}
 	for region, in := range byRegion {
+		if err := checkUsable(l.engine, region); err != nil {
+			return fmt.Errorf("tensor %q: %w", in[0].name, err)
+		}
 		slices.SortFunc(in, func(a, b destination) int { return cmp.Compare(a.offset, b.offset) })
 		start := in[0].offset
 		for i, d := range in {
@@ -100,6 +105,16 @@ func checkFit(name string, region *headrace.Region, bytes memory.Range) error {
 		return fmt.Errorf("tensor %q has no region", name)
 	case !bytes.Within(region.Size()):
 		return fmt.Errorf("%w: tensor %q takes %d bytes at %d of a region of %d", headrace.ErrRange, name, bytes.Length, bytes.Offset, region.Size())
+	}
+	return nil
+}
+
+// checkUsable fails if region is closed or another engine's, as a copy of nothing does.
+func checkUsable(engine *headrace.Engine, region *headrace.Region) error {
+	if err := engine.Copy(context.Background(), region, region, nil); errors.Is(err, headrace.ErrClosed) {
+		return fmt.Errorf("its region is %w", headrace.ErrClosed)
+	} else if err != nil {
+		return errors.New("its region belongs to another engine")
 	}
 	return nil
 }
@@ -154,8 +169,8 @@ func (j *job) spans(shift int64) []headrace.Span {
 	return spans
 }
 
-// jobRuns bounds the spans that a worker has in memory.
-const jobRuns = 16 << 10
+// jobRuns bounds the spans that a worker has in memory, and lets a job be packed.
+const jobRuns = live.MaxRanges
 
 // directJobs makes jobs that are each one batch, from one part to one region.
 func directJobs(pieces []piece) (jobs []*job) {

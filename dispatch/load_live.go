@@ -5,20 +5,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math"
+	"slices"
 	"sync"
 
 	"github.com/headrace/headrace"
-	"github.com/headrace/headrace/dispatch/internal/codec"
+	"github.com/headrace/headrace/dispatch/internal/gather"
 	"github.com/headrace/headrace/dispatch/internal/live"
+	"github.com/headrace/headrace/dispatch/internal/manifest"
 )
 
 // A subscription is a reader's side of a publisher.
 type subscription struct {
 	*remoteOrigin
 	// hold is the stream whose being open holds the version, or nil.
-	hold *conversation
+	hold *dialogue
 
 	// These are of the last version that was opened, through the peer heldVia.
 	heldVia  *headrace.Peer
@@ -78,7 +79,7 @@ func (s *subscription) keepAttachments(tokens []string) {
 
 // take holds a version until release.
 func (s *subscription) take(ctx context.Context, want Want) (grant live.Grant, _ error) {
-	stream, err := s.converse(ctx, holdStream)
+	d, err := s.startDialogue(ctx, holdStream)
 	if err != nil {
 		return grant, err
 	}
@@ -87,27 +88,18 @@ func (s *subscription) take(ctx context.Context, want Want) (grant live.Grant, _
 		AtLeast: max(want.AtLeast, want.Exactly), AtMost: cmp.Or(want.Exactly, math.MaxInt64), Wait: want.Wait, Timeout: s.Timeout, Known: known.ID,
 	}
 	// The publisher says nothing while it waits. The engine notices one that freezes.
-	stream.timeout = min(max(want.Wait, s.Timeout), math.MaxInt64-s.Timeout) + s.Timeout
-	err = stream.await(ctx, func() error {
-		out, in := codec.NewEncoder(stream), codec.NewDecoder(stream)
-		request.Encode(out)
-		if err := exchange(out, in); err != nil {
-			return err
-		}
-		grant, err = live.DecodeGrant(in, known)
-		return err
-	})
-	if err != nil {
-		_ = stream.Close()
+	d.timeout = min(max(want.Wait, s.Timeout), math.MaxInt64-s.Timeout) + s.Timeout
+	if err := d.ask(ctx, func() { request.Encode(d.out) }, func() { grant = live.DecodeGrant(d.in, s.listing) }); err != nil {
+		d.close()
 		return grant, err
 	}
-	s.hold, stream.timeout = stream, s.Timeout
+	s.hold, d.timeout = d, s.Timeout
 	return grant, nil
 }
 
 func (s *subscription) release() {
 	if s.hold != nil {
-		_ = s.hold.Close()
+		s.hold.close()
 		s.hold = nil
 	}
 }
@@ -123,15 +115,19 @@ func (s *subscription) read(ctx context.Context, version Version, l *load) error
 		} else if err != nil {
 			return err
 		}
-	} else if err := s.confirm(ctx, version); err != nil {
+	} else if _, err := s.confirm(ctx, version, nil); err != nil {
 		return err
 	}
-	err := runJobs(ctx, directJobs(l.pieces), workers, func(ctx context.Context, _ int, j *job) error { return s.move(ctx, l, j) })
+	direct, small := splitJobs(directJobs(l.pieces))
+	if err := s.movePacked(ctx, version, l, small); err != nil {
+		return err
+	}
+	err := runJobs(ctx, direct, workers, func(ctx context.Context, _ int, j *job) error { return s.move(ctx, l, j) })
 	if err != nil && !errors.Is(err, headrace.ErrExportClosed) {
 		return err
 	}
 	// Exports stay open through an update, so only the hold vouches for the bytes.
-	if changed := s.confirm(ctx, version); changed != nil || err == nil {
+	if _, changed := s.confirm(ctx, version, nil); changed != nil || err == nil {
 		return changed
 	}
 	return fmt.Errorf("the publisher has closed the memory of a tensor without an update: %w", err)
@@ -149,7 +145,11 @@ func (s *subscription) move(ctx context.Context, l *load, j *job) (err error) {
 		return err
 	}
 	l.written.Store(true)
-	result, err := remote.Read(ctx, j.pieces[0].region, j.spans(0))
+	return s.fetch(ctx, remote, j.pieces[0].region, j.spans(0))
+}
+
+func (s *subscription) fetch(ctx context.Context, from *headrace.Remote, to *headrace.Region, spans []headrace.Span) error {
+	result, err := from.Read(ctx, to, spans)
 	if err == nil {
 		s.paths.add(result.Transport.String(), result.Encrypted)
 		s.Progress.counters.Fetched.Add(result.Bytes)
@@ -157,23 +157,80 @@ func (s *subscription) move(ctx context.Context, l *load, j *job) (err error) {
 	return err
 }
 
-// confirm fails unless the version has been held without a break until now.
-func (s *subscription) confirm(ctx context.Context, version Version) error {
-	held, stream := []byte{1}, s.hold
-	err := stream.await(ctx, func() error {
-		if _, err := stream.Write(held); err != nil {
+// Each job is a round trip, and at first an attachment too. So where a read has
+// manySmall or more of up to smallJob bytes, the publisher packs those.
+const (
+	smallJob  = 32 << 10
+	manySmall = 512
+)
+
+// splitJobs joins small jobs into ones that fit a window, if there are many.
+func splitJobs(jobs []*job) (direct, small []*job) {
+	direct = slices.DeleteFunc(slices.Clone(jobs), func(j *job) bool { return j.bytes <= smallJob })
+	if len(jobs)-len(direct) < manySmall {
+		return jobs, nil
+	}
+	var filling *job
+	for _, j := range jobs {
+		if j.bytes > smallJob {
+			continue
+		}
+		if filling == nil || filling.bytes+j.bytes > gather.WindowSize || filling.runs+j.runs > live.MaxRanges {
+			filling = new(job)
+			small = append(small, filling)
+		}
+		for _, p := range j.pieces {
+			filling.add(p)
+		}
+	}
+	return direct, small
+}
+
+func (s *subscription) movePacked(ctx context.Context, version Version, l *load, jobs []*job) error {
+	if len(jobs) == 0 {
+		return nil
+	}
+	buffer, err := s.engine.Alloc(gather.WindowSize)
+	if err != nil {
+		return err
+	}
+	defer buffer.Close()
+	for _, j := range jobs {
+		var ranges []live.Range
+		for _, p := range j.pieces {
+			for _, span := range p.appendSpans(nil, 0) {
+				ranges = append(ranges, live.Range{Export: p.part, Offset: span.Remote, Length: span.Length})
+			}
+		}
+		token, err := s.confirm(ctx, version, ranges)
+		if err == nil && s.hold.window == nil {
+			s.hold.window, err = s.peer.Attach(ctx, token)
+		}
+		if err == nil {
+			err = s.fetch(ctx, s.hold.window, buffer, []headrace.Span{{Length: j.bytes}})
+		}
+		if err == nil {
+			err = l.deliver(ctx, buffer, 0, packed(j.pieces))
+		}
+		if err != nil {
 			return err
 		}
-		_, err := io.ReadFull(stream, held)
-		return err
-	})
-	if err == nil && held[0] != 1 {
+	}
+	return nil
+}
+
+// confirm fails unless the version has been held without a break until now, when
+// the publisher has laid ranges end to end in the window that has the token.
+func (s *subscription) confirm(ctx context.Context, version Version, ranges []live.Range) (token string, _ error) {
+	d, held := s.hold, false
+	err := d.ask(ctx, func() { live.EncodeQuestion(d.out, ranges) }, func() { held, token = d.in.Bool(), manifest.DecodeToken(d.in) })
+	if err == nil && !held {
 		err = s.superseded(version)
 	}
-	if err = cmp.Or(err, ctx.Err()); err != nil { // the end of ctx may have closed the stream
+	if err != nil {
 		s.release()
 	}
-	return err
+	return token, err
 }
 
 func (s *subscription) superseded(version Version) error {

@@ -5,18 +5,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/headrace/headrace"
-	"github.com/headrace/headrace/dispatch/internal/gather"
-	"github.com/headrace/headrace/dispatch/internal/glob"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/tree"
-	"github.com/headrace/headrace/safetensors"
 )
 
-// fineStride is the distance between runs up to which reading the gaps too costs
-// less than a system call for each run.
-const fineStride = 4096
+// mappedRuns is the number of runs from which mapping a file costs less than a
+// system call for each.
+const mappedRuns = 64
 
 // A localLibrary is a checkpoint in this machine's files.
 type localLibrary struct {
@@ -31,7 +32,6 @@ type localFiles struct {
 	tree.Files
 	listing *manifest.Listing
 	region  *headrace.Region
-	windows []*headrace.Region // one for each worker, made on first use
 }
 
 // refuseWant fails if want names a version, which files do not have.
@@ -46,34 +46,53 @@ func (o *localLibrary) open(ctx context.Context, want Want) (found *contents, _ 
 	if err := refuseWant(want, o.source); err != nil {
 		return nil, err
 	}
-	err := o.persist(ctx, &o.localOrigin, func([]int64) error {
-		t, err := o.scan(ctx)
-		if err != nil {
-			return err
-		}
-		next := &localFiles{Files: t.Open(), listing: t.Listing, windows: make([]*headrace.Region, workers)}
-		if found, err = o.survey(ctx, t, next); err == nil {
-			o.current, next = next, o.current
-		}
-		next.close()
+	err := o.persist(ctx, &o.localOrigin, func([]int64) (err error) {
+		found, err = o.search(ctx)
 		return err
 	})
 	return found, err
 }
 
-// scan passes over files that are no checkpoint's, so that a broken link among
-// them does no harm. A version id stands for them too, though.
-func (o *localLibrary) scan(ctx context.Context) (*tree.Tree, error) {
+// search lists no more of a directory than it must, so that a large or broken
+// part that is no checkpoint's does no harm. A version id stands for all, though.
+func (o *localLibrary) search(ctx context.Context) (*contents, error) {
+	filters := []Filter{o.Filter}
 	if o.Expect == "" && len(o.Filter.Include) == 0 && isDir(o.source.text) {
-		filter, err := glob.New([]string{"*" + safetensors.FileSuffix, "*" + safetensors.FileSuffix + ".index*.json"}, o.Filter.Exclude)
-		if err != nil {
-			return nil, err
-		}
-		if t, err := tree.Scan(ctx, o.source.text, scanOptions(filter, o.FollowLinks, nil)); !errors.Is(err, tree.ErrNothingSelected) {
-			return t, err
+		likely := []string{"*.safetensors", "*.safetensors.index*.json"}
+		filters = []Filter{{likely, append([]string{"*/*"}, o.Filter.Exclude...)}, {likely, o.Filter.Exclude}, o.Filter}
+	}
+	var missing error
+	for _, filter := range filters {
+		found, err := o.openFiltered(ctx, filter)
+		switch {
+		case errors.Is(err, tree.ErrNothingSelected):
+		case errors.Is(err, fs.ErrNotExist):
+			missing = err
+		case err != nil && missing != nil:
+			return nil, fmt.Errorf("%w; in looking further: %w", missing, err)
+		default:
+			return found, err
 		}
 	}
-	return tree.Scan(ctx, o.source.text, scanOptions(o.sink.Filter, o.FollowLinks, nil))
+	return nil, cmp.Or(missing, fmt.Errorf("load %q: %w", o.source, tree.ErrNothingSelected))
+}
+
+func (o *localLibrary) openFiltered(ctx context.Context, filter Filter) (*contents, error) {
+	compiled, err := filter.compile()
+	if err != nil {
+		return nil, err
+	}
+	t, err := tree.Scan(ctx, o.source.text, scanOptions(compiled, o.FollowLinks, nil))
+	if err != nil {
+		return nil, err
+	}
+	next := &localFiles{Files: t.Open(), listing: t.Listing}
+	found, err := o.survey(ctx, t, next)
+	if err == nil {
+		o.current, next = next, o.current
+	}
+	next.close()
+	return found, err
 }
 
 func (o *localLibrary) survey(ctx context.Context, t *tree.Tree, files *localFiles) (_ *contents, err error) {
@@ -106,10 +125,8 @@ func (f *localFiles) close() {
 	if f == nil {
 		return
 	}
-	for _, region := range append(f.windows, f.region) {
-		if region != nil {
-			_ = region.Close()
-		}
+	if f.region != nil {
+		_ = f.region.Close()
 	}
 	f.Close()
 }
@@ -118,41 +135,44 @@ func (f *localFiles) read(ctx context.Context, l *load) error {
 	if err := f.check(ctx, l); err != nil {
 		return err
 	}
-	var coarse []piece
-	var fine []*job
+	var plain []piece
+	var jobs []*job
 	for _, p := range l.pieces {
-		if p.runs.Count == 1 || p.runs.Stride > fineStride {
-			coarse = append(coarse, p)
-			continue
-		}
-		for p.runs.Count > 0 {
-			fine = append(fine, &job{pieces: []piece{p.take(gather.WindowSize / p.runs.Stride)}})
+		if p.runs.Count < mappedRuns {
+			plain = append(plain, p)
+		} else {
+			jobs = append(jobs, directJobs([]piece{p})...)
 		}
 	}
-	err := runJobs(ctx, directJobs(coarse), workers, func(ctx context.Context, _ int, j *job) error {
-		return l.deliver(ctx, f.region, f.listing.Entries[j.pieces[0].part].Offset, j.pieces)
-	})
-	if err == nil {
-		err = runJobs(ctx, fine, workers, func(ctx context.Context, worker int, j *job) error { return f.readFine(ctx, l, worker, j) })
-	}
+	err := runJobs(ctx, append(jobs, directJobs(plain)...), workers, func(ctx context.Context, _ int, j *job) error { return f.move(ctx, l, j) })
 	// A change explains a read that failed, and spoils one that did not.
 	return cmp.Or(f.check(ctx, l), err)
 }
 
-func (f *localFiles) readFine(ctx context.Context, l *load, worker int, j *job) (err error) {
-	if f.windows[worker] == nil {
-		if f.windows[worker], err = l.engine.Alloc(gather.WindowSize); err != nil {
-			return err
+// move reads the file if it is not worth mapping, or its file system does not allow that.
+func (f *localFiles) move(ctx context.Context, l *load, j *job) error {
+	if p := j.pieces[0]; p.runs.Count >= mappedRuns {
+		start := p.runs.Offset &^ int64(os.Getpagesize()-1)
+		if mapped, err := f.mapPart(p.part, start, p.runs.End()); err == nil {
+			defer unix.Munmap(mapped) //nolint:errcheck // it fails only on bad arguments
+			region, err := l.engine.Register(mapped)
+			if err != nil {
+				return err
+			}
+			defer region.Close()
+			return l.deliver(ctx, region, -start, j.pieces)
 		}
 	}
-	window, runs := f.windows[worker], j.pieces[0].runs
-	bytes := window.Bytes()[:gather.End(runs)-runs.Offset]
-	if err := f.ReadAt(j.pieces[0].part, bytes, runs.Offset); err != nil {
-		return err
+	return l.deliver(ctx, f.region, f.listing.Entries[j.pieces[0].part].Offset, j.pieces)
+}
+
+func (f *localFiles) mapPart(entry int32, start, end int64) ([]byte, error) {
+	extent, err := f.Acquire(f.listing.Entries[entry].Offset)
+	if err != nil {
+		return nil, err
 	}
-	runs.Offset = 0
-	gather.Append(bytes[:0], bytes, runs)
-	return l.deliver(ctx, window, 0, packed(j.pieces))
+	defer f.Release(extent)
+	return unix.Mmap(extent.FD, start, int(end-start), unix.PROT_READ, unix.MAP_SHARED)
 }
 
 // check fails if a file that l reads has changed since it was listed.

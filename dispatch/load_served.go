@@ -7,7 +7,6 @@ import (
 	"io"
 
 	"github.com/headrace/headrace"
-	"github.com/headrace/headrace/dispatch/internal/codec"
 	"github.com/headrace/headrace/dispatch/internal/gather"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
@@ -31,18 +30,11 @@ type servedFiles struct {
 // A sealedOffer is an offer with all its hashes.
 type sealedOffer struct {
 	*remoteOffer
+	via    *headrace.Peer
 	hashes [][]manifest.Hash // for each entry
 	// One for each worker, made on first use.
 	fetchers []*remoteFetcher
-	windows  [gatherers]*window
-}
-
-// A window is memory of the server's, which it fills on request.
-type window struct {
-	*conversation
-	out    codec.Encoder
-	in     *codec.Decoder
-	remote *headrace.Remote
+	windows  [gatherers]*dialogue
 }
 
 func (s *servedFiles) open(ctx context.Context, want Want, disputed []int64) (*contents, error) {
@@ -69,6 +61,9 @@ func (s *servedFiles) open(ctx context.Context, want Want, disputed []int64) (*c
 func (s *servedFiles) read(ctx context.Context, version Version, l *load) error {
 	var jobs *chunkJobs
 	err := s.persistAnew(ctx, func(disputed []int64) (err error) {
+		if s.current != nil && s.current.via != s.peer {
+			s.drop()
+		}
 		if s.current == nil {
 			if s.current, err = s.seal(ctx, version.ID, disputed); err != nil {
 				return err
@@ -78,8 +73,7 @@ func (s *servedFiles) read(ctx context.Context, version Version, l *load) error 
 			jobs = s.current.plan(l)
 		}
 		if err = s.current.run(ctx, l, jobs); err != nil {
-			s.current.Close()
-			s.current = nil
+			s.drop()
 		}
 		return err
 	})
@@ -93,9 +87,13 @@ func (s *servedFiles) read(ctx context.Context, version Version, l *load) error 
 func (s *servedFiles) finish() {
 	if s.current != nil {
 		s.current.acknowledge()
-		s.current.Close()
-		s.current = nil
+		s.drop()
 	}
+}
+
+func (s *servedFiles) drop() {
+	s.current.Close()
+	s.current = nil
 }
 
 func (s *servedFiles) seal(ctx context.Context, expect string, disputed []int64) (*sealedOffer, error) {
@@ -114,7 +112,7 @@ func (s *servedFiles) seal(ctx context.Context, expect string, disputed []int64)
 		offered.Close()
 		return nil, err
 	}
-	o := &sealedOffer{remoteOffer: offered, fetchers: make([]*remoteFetcher, max(workers, gatherers))}
+	o := &sealedOffer{remoteOffer: offered, via: s.peer, fetchers: make([]*remoteFetcher, max(workers, gatherers))}
 	for _, entry := range offered.listing.Entries {
 		count := manifest.Chunks(entry.Size)
 		o.hashes, all = append(o.hashes, all[:count]), all[count:]
@@ -125,8 +123,7 @@ func (s *servedFiles) seal(ctx context.Context, expect string, disputed []int64)
 func (o *sealedOffer) Close() {
 	for _, w := range o.windows {
 		if w != nil {
-			_ = w.remote.Close()
-			_ = w.Close()
+			w.close()
 		}
 	}
 	o.remoteOffer.Close()
@@ -207,13 +204,13 @@ func (o *sealedOffer) moveGathered(ctx context.Context, l *load, worker int, j *
 		return err
 	}
 	w := o.windows[worker]
-	verified, hash, err := w.fill(ctx, o.parts(j))
+	verified, hash, err := fill(ctx, w, o.parts(j))
 	if err != nil {
 		return err
 	} else if verified < len(j.chunks) {
 		return pipeline.Mismatch(o.listing, j.chunks[verified])
 	}
-	data, err := f.read(ctx, w.remote, []headrace.Span{{Local: f.start, Length: j.bytes}}, j.bytes)
+	data, err := f.read(ctx, w.window, []headrace.Span{{Local: f.start, Length: j.bytes}}, j.bytes)
 	if err != nil {
 		return err
 	}
@@ -240,49 +237,30 @@ func (o *sealedOffer) parts(j *job) []gather.Part {
 	return parts
 }
 
-func (o *sealedOffer) openWindow(ctx context.Context) (*window, error) {
-	stream, err := o.converse(ctx, gatherStream)
+func (o *sealedOffer) openWindow(ctx context.Context) (*dialogue, error) {
+	d, err := o.startDialogue(ctx, gatherStream)
 	if errors.Is(err, headrace.ErrNoListener) {
 		return nil, fmt.Errorf("%s from %s: %w", o.verb, o.source.address, errServerStopped)
 	} else if err != nil {
 		return nil, err
 	}
-	w := &window{conversation: stream, out: codec.NewEncoder(stream), in: codec.NewDecoder(stream)}
-	err = w.await(ctx, func() (err error) {
-		gather.EncodeHello(w.out, o.token)
-		if err := exchange(w.out, w.in); err != nil {
-			return err
-		}
-		if token := manifest.DecodeToken(w.in); w.in.Err() == nil {
-			w.remote, err = o.peer.Attach(ctx, token)
-		}
-		return errors.Join(err, w.in.Err())
-	})
+	var token string
+	err = d.ask(ctx, func() { gather.EncodeHello(d.out, o.token) }, func() { token = manifest.DecodeToken(d.in) })
+	if err == nil {
+		d.window, err = o.peer.Attach(ctx, token)
+	}
 	if err != nil {
-		_ = w.Close()
+		d.close()
 		return nil, err
 	}
-	return w, nil
+	return d, nil
 }
 
 // fill returns how many chunks had their hashes, and the hash of the window if all did.
-func (w *window) fill(ctx context.Context, parts []gather.Part) (verified int, hash manifest.Hash, _ error) {
-	err := w.await(ctx, func() error {
-		gather.Encode(w.out, parts)
-		if err := exchange(w.out, w.in); err != nil {
-			return err
-		}
-		verified = int(w.in.Uint("the number of chunks", int64(len(parts))))
-		w.in.Raw(hash[:])
-		return w.in.Err()
+func fill(ctx context.Context, d *dialogue, parts []gather.Part) (verified int, hash manifest.Hash, _ error) {
+	err := d.ask(ctx, func() { gather.Encode(d.out, parts) }, func() {
+		verified = int(d.in.Uint("the number of chunks", int64(len(parts))))
+		d.in.Raw(hash[:])
 	})
 	return verified, hash, err
-}
-
-// exchange sends what out holds, and reads up to the body of the reply.
-func exchange(out codec.Encoder, in *codec.Decoder) error {
-	if err := out.Flush(); err != nil {
-		return err
-	}
-	return manifest.ReadReply(in)
 }

@@ -1,5 +1,7 @@
 // Package dispatch serves trees of files and pulls them, verified, over a
-// headrace engine. docs/pull.md describes its behaviour, limits and formats.
+// headrace engine. It also loads tensors from such trees into memory, and
+// publishes live ones. docs/pull.md and docs/tensors.md describe its behaviour,
+// limits and formats.
 package dispatch
 
 import (

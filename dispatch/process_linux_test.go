@@ -29,12 +29,16 @@ const (
 	nobody = 65534
 )
 
-// A job is what a child process of this test binary does: serve, or pull.
+// A job is what a child process of this test binary does: serve, publish, hold or pull.
 type job struct {
 	Serve, Listen string
 	Source, Dest  string
-	Options       options
-	Transport     headrace.Transport
+	// Publish is the seed of a model, and Hold a source to keep open.
+	Publish   uint64
+	OnGPU     bool
+	Hold      string
+	Options   options
+	Transport headrace.Transport
 	// Unprivileged has root become nobody.
 	Unprivileged bool
 	Threads      int
@@ -90,6 +94,9 @@ func (j job) run(out *json.Encoder) {
 	j.filterCalls()
 	engine, err := headrace.New(headrace.Config{Key: testKey, Listen: j.Listen, Transport: j.Transport, Timeout: patience, Logger: discard})
 	must(err)
+	if j.Publish != 0 || j.Hold != "" {
+		j.standBy(engine, out)
+	}
 	if j.Serve != "" {
 		s, err := dispatch.Serve(engine, j.Serve, dispatch.ServeOptions{})
 		must(err)
@@ -199,12 +206,12 @@ type child struct {
 	latest report
 }
 
-// start runs a job with no HOME, nor anything else of the environment.
+// start runs a job with no HOME, nor anything else of the environment but where libcuda is.
 func start(t testing.TB, j job) *child {
 	text, err := json.Marshal(j)
 	check(t, err)
 	c := &child{Cmd: exec.Command("/proc/self/exe"), exited: make(chan struct{})}
-	c.Env, c.Stderr = []string{jobEnv + "=" + string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1"}, &c.stderr
+	c.Env, c.Stderr = []string{jobEnv + "=" + string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1", "LD_LIBRARY_PATH=" + os.Getenv("LD_LIBRARY_PATH")}, &c.stderr
 	_, errIn := c.StdinPipe()
 	out, errOut := c.StdoutPipe()
 	check(t, errors.Join(errIn, errOut, c.Start()))

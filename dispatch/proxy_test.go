@@ -1,6 +1,7 @@
 package dispatch_test
 
 import (
+	"bytes"
 	"io"
 	"math"
 	"net"
@@ -15,6 +16,7 @@ type proxy struct {
 
 	mu      sync.Mutex
 	allowed int64
+	target  []byte // to damage when it next passes
 	changed sync.Cond
 }
 
@@ -68,6 +70,10 @@ func (m metered) Write(data []byte) (int, error) {
 		m.changed.Wait()
 	}
 	m.allowed -= int64(len(data))
+	if at := bytes.Index(data, m.target); m.target != nil && at >= 0 {
+		data = bytes.Clone(data)
+		data[at], m.target = ^data[at], nil
+	}
 	m.mu.Unlock()
 	return m.to.Write(data)
 }
@@ -77,6 +83,18 @@ func (p *proxy) allow(bytes int64) {
 	defer p.mu.Unlock()
 	p.allowed = bytes
 	p.changed.Broadcast()
+}
+
+func (p *proxy) damage(target string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.target = []byte(target)
+}
+
+func (p *proxy) hasDamaged() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.target == nil
 }
 
 func (p *proxy) open() { p.allow(math.MaxInt64) }

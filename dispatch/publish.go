@@ -81,7 +81,7 @@ func Publish(engine *headrace.Engine, tensors []LiveTensor, opts PublishOptions)
 	case opts.Version < 0:
 		return nil, fmt.Errorf("publish: the version %d is negative", opts.Version)
 	}
-	first, err := newLayout(tensors, opts.Metadata, new(layout))
+	first, err := newLayout(tensors, opts.Metadata, &layout{engine: engine})
 	if err != nil {
 		return nil, fmt.Errorf("publish: %w", err)
 	}

@@ -18,7 +18,12 @@ const holdStream = "dispatch.hold"
 // A reader is one such stream.
 type reader struct {
 	live.Request
-	grant live.Grant // zero until it is admitted
+	// These are set when it is admitted.
+	version int64
+	layout  *layout
+	// These are made on first use.
+	window *headrace.Region
+	token  string
 }
 
 // refusePull is also how a reader learns that the source is a publisher.
@@ -28,8 +33,8 @@ func refusePull(_ context.Context, stream *headrace.Stream) {
 	_ = manifest.NewWriter(stream).Fail(ErrLive)
 }
 
-// answer holds a version for a reader until the stream ends, and meanwhile says
-// on request whether it still does.
+// answer holds a version for a reader until the stream ends, and meanwhile
+// answers its questions.
 func (p *Publisher) answer(ctx context.Context, stream *headrace.Stream) {
 	in, out := codec.NewDecoder(stream), codec.NewEncoder(stream)
 	_ = stream.SetReadDeadline(time.Now().Add(headrace.DefaultTimeout))
@@ -48,30 +53,51 @@ func (p *Publisher) answer(ctx context.Context, stream *headrace.Stream) {
 	defer stream.Close()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	questions := make(chan struct{}, 1)
+	questions := make(chan []live.Range, 1)
 	listening.Go(func() {
 		defer close(questions)
 		defer cancel()
-		for in.Bool() && len(questions) == 0 {
-			questions <- struct{}{}
+		for {
+			ranges, err := live.DecodeQuestion(in)
+			if err != nil || len(questions) > 0 {
+				return
+			}
+			questions <- ranges
 		}
 	})
-	grant, err := p.await(ctx, r)
-	if ctx.Err() != nil || manifest.Reply(out, err, func() { grant.Encode(out, r.Known) }) != nil || err != nil {
+	err = p.await(ctx, r)
+	grant := func() {
+		live.Grant{Publisher: p.id, Version: r.version, Listing: r.layout.listing}.Encode(out, r.Known)
+	}
+	if ctx.Err() != nil || manifest.Reply(out, err, grant) != nil || err != nil {
 		return
 	}
-	for range questions {
-		p.mu.Lock()
-		held := p.holding[r]
-		p.mu.Unlock()
-		if out.Bool(held); out.Flush() != nil {
+	for ranges := range questions {
+		held, err := p.pack(ctx, r, ranges)
+		if ctx.Err() != nil || manifest.Reply(out, err, func() { out.Bool(held); out.Text(r.token) }) != nil {
 			return
 		}
 	}
 }
 
+// pack fills r's window, and reports whether r has held its version until now.
+func (p *Publisher) pack(ctx context.Context, r *reader, ranges []live.Range) (held bool, err error) {
+	if len(ranges) > 0 && r.window == nil {
+		r.window, r.token, err = exportWindow(p.engine)
+	}
+	if err == nil {
+		err = r.layout.pack(ctx, r.window, ranges)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.holding[r] {
+		return false, nil
+	}
+	return true, err
+}
+
 // await returns once r holds a version that it wants, or cannot in time.
-func (p *Publisher) await(ctx context.Context, r *reader) (live.Grant, error) {
+func (p *Publisher) await(ctx context.Context, r *reader) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.waiting[r] = true
@@ -83,11 +109,11 @@ func (p *Publisher) await(ctx context.Context, r *reader) (live.Grant, error) {
 		}
 		if passed := p.version > r.AtMost || p.version == r.AtMost && p.state == updating; passed || time.Since(began) >= limit {
 			delete(p.waiting, r)
-			return live.Grant{}, fmt.Errorf("%w: the publisher %s version %d%s", ErrUnexpected, has, p.version, r.wish())
+			return fmt.Errorf("%w: the publisher %s version %d%s", ErrUnexpected, has, p.version, r.wish())
 		}
 		p.awaitChange(ctx, limit-time.Since(began))
 	}
-	return r.grant, ctx.Err()
+	return ctx.Err()
 }
 
 func (r *reader) wish() string {
@@ -104,11 +130,14 @@ func (r *reader) wish() string {
 func (p *Publisher) admit(r *reader) {
 	if p.state == serving && r.AtLeast <= p.version && p.version <= r.AtMost {
 		delete(p.waiting, r)
-		p.holding[r], r.grant = true, live.Grant{Publisher: p.id, Version: p.version, Listing: p.layout.listing}
+		p.holding[r], r.version, r.layout = true, p.version, p.layout
 	}
 }
 
 func (p *Publisher) dismiss(r *reader) {
+	if r.window != nil {
+		defer r.window.Close()
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	delete(p.waiting, r)

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"context"
 	"crypto/rand"
 	"fmt"
 	"maps"
@@ -14,7 +15,9 @@ import (
 // A layout is a publisher's listing and the exports that it names. It does not
 // change once it is made.
 type layout struct {
+	engine  *headrace.Engine
 	listing *live.Listing
+	extents []extent // one for each of the listing's tokens
 	exports map[extent]*headrace.Export
 }
 
@@ -30,20 +33,25 @@ func (l *layout) updated(update Update) (*layout, error) {
 	if metadata == nil {
 		metadata = l.listing.Metadata
 	}
-	switch {
-	case update.Tensors != nil:
+	if update.Tensors != nil {
 		return newLayout(update.Tensors, metadata, l)
-	case maps.Equal(metadata, l.listing.Metadata):
+	}
+	for _, e := range l.extents {
+		if err := checkUsable(l.engine, e.region); err != nil {
+			return nil, fmt.Errorf("a tensor has moved, so the update must list them all: %w", err)
+		}
+	}
+	if maps.Equal(metadata, l.listing.Metadata) {
 		return l, nil
 	}
 	listing := *l.listing
 	listing.ID, listing.Metadata = rand.Text(), maps.Clone(metadata)
-	return &layout{&listing, l.exports}, listing.CheckLimits()
+	return &layout{l.engine, &listing, l.extents, l.exports}, listing.CheckLimits()
 }
 
 // newLayout keeps the exports of old that still fit, so that readers keep their attachments.
 func newLayout(tensors []LiveTensor, metadata map[string]string, old *layout) (*layout, error) {
-	listing, extents, err := list(tensors)
+	listing, extents, err := list(old.engine, tensors)
 	if err != nil {
 		return nil, err
 	}
@@ -51,7 +59,7 @@ func newLayout(tensors []LiveTensor, metadata map[string]string, old *layout) (*
 	if err := listing.CheckLimits(); err != nil {
 		return nil, err
 	}
-	l := &layout{listing, make(map[extent]*headrace.Export, len(extents))}
+	l := &layout{old.engine, listing, extents, make(map[extent]*headrace.Export, len(extents))}
 	for _, e := range extents {
 		export := old.exports[e]
 		if export == nil {
@@ -66,7 +74,7 @@ func newLayout(tensors []LiveTensor, metadata map[string]string, old *layout) (*
 }
 
 // list checks tensors, and returns their listing without its tokens.
-func list(tensors []LiveTensor) (*live.Listing, []extent, error) {
+func list(engine *headrace.Engine, tensors []LiveTensor) (*live.Listing, []extent, error) {
 	listing := &live.Listing{ID: rand.Text(), Tensors: make([]live.Tensor, len(tensors))}
 	var extents []extent
 	byRegion, names := map[*headrace.Region]int32{}, make(map[string]bool, len(tensors))
@@ -86,6 +94,9 @@ func list(tensors []LiveTensor) (*live.Listing, []extent, error) {
 		}
 		index, ok := byRegion[t.Region]
 		if !ok {
+			if err := checkUsable(engine, t.Region); err != nil {
+				return nil, nil, fmt.Errorf("tensor %q: %w", t.Name, err)
+			}
 			index = int32(len(extents))
 			byRegion[t.Region], extents = index, append(extents, extent{t.Region, t.Offset, 0})
 		}
@@ -98,6 +109,26 @@ func list(tensors []LiveTensor) (*live.Listing, []extent, error) {
 		}
 	}
 	return listing, extents, nil
+}
+
+// pack lays ranges end to end in window.
+func (l *layout) pack(ctx context.Context, window *headrace.Region, ranges []live.Range) error {
+	var spans []headrace.Span
+	used := int64(0)
+	for i, r := range ranges {
+		if int(r.Export) >= len(l.extents) || r.Offset+r.Length > l.extents[r.Export].end-l.extents[r.Export].start {
+			return fmt.Errorf("%w: %+v is not in an export", headrace.ErrRange, r)
+		}
+		from := l.extents[r.Export]
+		spans, used = append(spans, headrace.Span{Local: used, Remote: from.start + r.Offset, Length: r.Length}), used+r.Length
+		if i+1 == len(ranges) || ranges[i+1].Export != r.Export {
+			if err := l.engine.Copy(ctx, window, from.region, spans); err != nil {
+				return err
+			}
+			spans = spans[:0]
+		}
+	}
+	return nil
 }
 
 // closeExcept closes the exports that other does not have.

@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,8 @@ import (
 	"time"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/codec"
+	"github.com/headrace/headrace/dispatch/internal/manifest"
 )
 
 // listeners are those of a server or a publisher. Both take requests for files,
@@ -104,4 +107,45 @@ func (c *conversation) await(ctx context.Context, steps func() error) error {
 		return err
 	}
 	return fmt.Errorf("%s: %w", c.subject, err)
+}
+
+// A dialogue is a conversation of questions and replies.
+type dialogue struct {
+	*conversation
+	out codec.Encoder
+	in  *codec.Decoder
+	// window, once it is attached, is memory that the source fills on request.
+	window *headrace.Remote
+}
+
+func (o *remoteOrigin) startDialogue(ctx context.Context, name string) (*dialogue, error) {
+	c, err := o.converse(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	return &dialogue{conversation: c, out: codec.NewEncoder(c), in: codec.NewDecoder(c)}, nil
+}
+
+// ask sends what question writes, and has answer read a reply that is no failure.
+// After an error the dialogue can only be closed.
+func (d *dialogue) ask(ctx context.Context, question, answer func()) error {
+	err := d.await(ctx, func() error {
+		question()
+		if err := d.out.Flush(); err != nil {
+			return err
+		}
+		if err := manifest.ReadReply(d.in); err != nil {
+			return err
+		}
+		answer()
+		return d.in.Err()
+	})
+	return cmp.Or(err, ctx.Err()) // the end of ctx may have closed the stream
+}
+
+func (d *dialogue) close() {
+	if d.window != nil {
+		_ = d.window.Close()
+	}
+	_ = d.Close()
 }

@@ -151,9 +151,7 @@ func readDType(w *walker) (dtype DType) {
 	seen := false
 	w.object(func(key string) {
 		w.once("dtype", seen)
-		if dtype, seen = DType(key), true; w.peek() == '{' {
-			w.object(func(string) { w.fail(errors.New("its dtype is not a string")) })
-		} else if w.expect('n', "null") {
+		if dtype, seen = DType(key), true; w.expect('n', "null") {
 			w.skip()
 		}
 	})

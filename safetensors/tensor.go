@@ -77,6 +77,9 @@ func Run(offset, length int64) Runs { return Runs{offset, length, length, 1} }
 // Size returns the length of all the ranges together.
 func (r Runs) Size() int64 { return r.Length * r.Count }
 
+// End returns the offset after the last range.
+func (r Runs) End() int64 { return r.Offset + (r.Count-1)*r.Stride + r.Length }
+
 // Slice returns the tensor that s selects, and the ranges of t's bytes that make
 // it up when laid end to end. A nil s selects all. Ranges that touch are one.
 func (t Tensor) Slice(s *Slice) (Tensor, Runs, error) {

@@ -81,10 +81,7 @@ func Decode(d *codec.Decoder) ([]Part, error) {
 	return parts, d.Err()
 }
 
-// End returns the offset after the last run.
-func End(r safetensors.Runs) int64 { return r.Offset + (r.Count-1)*r.Stride + r.Length }
-
-// Append appends the runs of from to window, which may be the start of from.
+// Append appends the runs of from to window.
 func Append(window, from []byte, r safetensors.Runs) []byte {
 	for i := range r.Count {
 		window = append(window, from[r.Offset+i*r.Stride:][:r.Length]...)

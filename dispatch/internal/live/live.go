@@ -55,6 +55,35 @@ func DecodeRequest(d *codec.Decoder) (r Request, _ error) {
 	return r, d.Err()
 }
 
+// MaxRanges is the most in one question.
+const MaxRanges = 16 << 10
+
+// A Range is bytes of the export at index Export.
+type Range struct {
+	Export         int32
+	Offset, Length int64
+}
+
+// EncodeQuestion asks whether the version is still held and, if so, for ranges to
+// be laid end to end in a window.
+func EncodeQuestion(e codec.Encoder, ranges []Range) {
+	e.Uint(int64(len(ranges)))
+	for _, r := range ranges {
+		e.Uint(int64(r.Export))
+		e.Uint(r.Offset)
+		e.Uint(r.Length)
+	}
+}
+
+// DecodeQuestion reads what EncodeQuestion wrote.
+func DecodeQuestion(d *codec.Decoder) ([]Range, error) {
+	ranges := make([]Range, d.Uint("the number of ranges", MaxRanges))
+	for i := range ranges {
+		ranges[i] = Range{int32(d.Uint("the index of an export", MaxTensors)), d.Uint("an offset", manifest.MaxBytes), d.Uint("a length", manifest.MaxBytes)}
+	}
+	return ranges, d.Err()
+}
+
 // A Listing says where tensors lie. Versions that differ only in bytes share one.
 type Listing struct {
 	ID       string
@@ -124,13 +153,13 @@ func (g Grant) Encode(e codec.Encoder, known string) {
 	}
 }
 
-// DecodeGrant reads what Grant.Encode wrote for a reader that has known.
-func DecodeGrant(d *codec.Decoder, known *Listing) (Grant, error) {
+// DecodeGrant reads what Grant.Encode wrote for a reader that has known, which may be nil.
+func DecodeGrant(d *codec.Decoder, known *Listing) Grant {
 	g := Grant{d.Text("the length of an id", maxID), d.Uint("a version", math.MaxInt64), known}
-	if id := d.Text("the length of an id", maxID); id != known.ID {
+	if id := d.Text("the length of an id", maxID); known == nil || id != known.ID {
 		g.Listing = decodeListing(d, id)
 	}
-	return g, d.Err()
+	return g
 }
 
 func decodeListing(d *codec.Decoder, id string) *Listing {
