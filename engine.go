@@ -69,7 +69,7 @@ func New(config Config) (*Engine, error) {
 	}
 	e := &Engine{config: config, id: rand.Text(), boot: bootID()}
 	e.transports = [transportCount]transport.Transport{
-		SharedMemory: new(shm.Transport),
+		SharedMemory: shm.New(config.Logger),
 		RDMA:         fabric,
 		TCP:          tcp.Transport{Trusted: config.Encrypt == EncryptNever},
 	}

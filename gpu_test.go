@@ -135,6 +135,23 @@ func TestGPUBetweenEnginesOfOneProcess(t *testing.T) {
 	wantBytes(t, "the copy", local.all(), source.all())
 }
 
+func TestGPUStagingIsLoggedOnce(t *testing.T) {
+	const size = 1 << 20
+	var log syncBuffer
+	f := newGPUFixture(t, sharedMemory)
+	config := f.config()
+	config.Logger = slog.New(slog.NewTextHandler(&log, nil))
+	f.engine = newEngine(t, config)
+	f.peer = must(f.engine.Connect(f.ctx, f.child.address))(t)
+	remote := f.there(allocatedGPU, size)
+	for i, k := range []kind{carvedGPU, pooledGPU, pooledGPU} {
+		must(remote.Write(f.ctx, f.here(k, size).Region, whole(size)))(t)
+		if strings.Count(log.text(), "staged through the host") != min(i, 1) {
+			t.Fatalf("after a write from %s memory the log has %q", k, log.text())
+		}
+	}
+}
+
 // The double's GPUs cannot map each other's memory. Real ones may.
 func TestGPUToAnotherGPU(t *testing.T) {
 	const size = 1 << 20

@@ -16,16 +16,19 @@ import (
 	"github.com/headrace/headrace/internal/transport"
 )
 
-// A Borrower keeps other processes' GPU memory mapped until they recall it. Its
-// zero value is ready.
+// A Borrower keeps other processes' GPU memory mapped until they recall it.
 type Borrower struct {
+	// Refused is told why an allocation cannot be mapped.
+	Refused func(error)
+
 	mu       sync.Mutex
 	byInode  map[uint64]*loan // an open socket's number cannot be reused
 	watchers sync.WaitGroup
 }
 
 type loan struct {
-	socket *os.File
+	socket  *os.File
+	refused func(error)
 	// inUse is held for reading by each copy.
 	inUse    sync.RWMutex
 	returned bool
@@ -63,7 +66,7 @@ func (b *Borrower) Borrow(reference Reference, fd int, own bool) (*Source, error
 	if b.byInode == nil {
 		b.byInode = map[uint64]*loan{}
 	}
-	l = &loan{socket: socket, mappings: map[*cuda.Device]mapping{}}
+	l = &loan{socket: socket, refused: b.Refused, mappings: map[*cuda.Device]mapping{}}
 	b.byInode[stat.Ino] = l
 	b.watchers.Go(func() {
 		_, _ = io.Copy(io.Discard, socket)
@@ -119,6 +122,7 @@ func (s *Source) address(device *cuda.Device) (uintptr, error) {
 	m, tried := l.mappings[device]
 	if !tried {
 		if m.address, m.err = device.Map(s.Handle); m.err != nil {
+			l.refused(m.err)
 			m.err = fmt.Errorf("%w: %w", transport.ErrNotDirect, m.err)
 		}
 		l.mappings[device] = m

@@ -8,6 +8,8 @@
 package cudaipc
 
 import (
+	"cmp"
+	"errors"
 	"io"
 	"maps"
 	"os"
@@ -34,8 +36,11 @@ type Reference struct {
 	Offset  int64  `json:"offset"`
 }
 
-// A Lender shares a process's GPU memory. Its zero value is ready.
+// A Lender shares a process's GPU memory.
 type Lender struct {
+	// Refused is told why an allocation cannot be shared.
+	Refused func(error)
+
 	mu        sync.Mutex
 	byAddress map[uintptr]*allocation
 	recalls   map[chan struct{}]struct{} // each closed when its memory is back
@@ -76,6 +81,7 @@ func (l *Lender) Lend(view *memory.Region) (_ Reference, fd int, ok bool) {
 func (l *Lender) join(region *memory.Region) (*allocation, error) {
 	block, err := region.Device().AllocationOf(region.Address())
 	if err != nil || int64(region.Address()-block.Address)+region.Size() > block.Size {
+		l.Refused(cmp.Or(err, errors.New("the region is more than one allocation")))
 		return nil, nil
 	}
 	l.mu.Lock()
@@ -84,6 +90,7 @@ func (l *Lender) join(region *memory.Region) (*allocation, error) {
 	if a == nil {
 		a = &allocation{Allocation: block}
 		if a.handle, err = region.Device().Share(block); err != nil {
+			l.Refused(err)
 			return nil, nil
 		}
 		if a.ours, a.theirs, err = socketPair(); err != nil {

@@ -3,7 +3,9 @@ package shm
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -13,12 +15,26 @@ import (
 	"github.com/headrace/headrace/internal/wire"
 )
 
-// Transport makes shared-memory lanes. Its zero value is ready.
+// Transport makes shared-memory lanes.
 type Transport struct {
 	mappings mappings
 	grants   grantTable
 	lender   cudaipc.Lender
 	borrower cudaipc.Borrower
+}
+
+// New returns a transport that tells logger, once for each cause, if CUDA IPC does not work.
+func New(logger *slog.Logger) *Transport {
+	warn := func(remedy string) func(error) {
+		var once sync.Once
+		return func(reason error) {
+			once.Do(func() { logger.Warn("GPU memory is staged through the host; "+remedy, "reason", reason.Error()) })
+		}
+	}
+	t := new(Transport)
+	t.lender.Refused = warn("CUDA IPC cannot share memory from a pool or from torch's expandable_segments")
+	t.borrower.Refused = warn("for CUDA IPC, give both processes one IPC namespace, and GPUs with peer access")
+	return t
 }
 
 // Close implements transport.Transport.

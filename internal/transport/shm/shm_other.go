@@ -5,6 +5,7 @@ package shm
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"net"
 
 	"github.com/headrace/headrace/internal/transport"
@@ -28,3 +29,6 @@ func Listen() (net.Listener, error) { return nil, errNotLinux }
 
 // Dial always fails.
 func Dial(context.Context, string) (net.Conn, error) { return nil, errNotLinux }
+
+// New returns a transport that is unavailable.
+func New(*slog.Logger) *Transport { return new(Transport) }
