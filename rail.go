@@ -132,9 +132,10 @@ func (l *lane) giveBack(result outcome) {
 	} else {
 		r.growAt = time.Time{} // what the lane held may be what was lacking
 	}
-	if result == broken {
+	switch result {
+	case broken:
 		r.doubt()
-	} else if result == carried {
+	case carried:
 		if p.progress.Add(1); l.loan.bytes > 0 && p.fabric != nil {
 			r.measure(l.loan)
 		}
