@@ -107,6 +107,17 @@ func (e *Engine) newRegion(bytes *memory.Region, release func() error) (*Region,
 // must not be touched after Close.
 func (r *Region) Bytes() []byte { return r.memory.Bytes() }
 
+// Hold keeps memory from Alloc or AllocGPU valid after Close, until release has been called.
+// It is for languages in which a view of the memory can outlive the region.
+func (r *Region) Hold() (release func(), err error) {
+	inside := r.users.enter(nil)
+	if inside == nil {
+		return nil, closedError("region")
+	}
+	defer inside.leave()
+	return r.memory.Hold(), nil
+}
+
 // Size returns the region's length in bytes.
 func (r *Region) Size() int64 { return r.memory.Size() }
 

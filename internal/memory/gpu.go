@@ -2,7 +2,6 @@ package memory
 
 import (
 	"io"
-	"sync/atomic"
 
 	"github.com/headrace/headrace/internal/cuda"
 )
@@ -12,8 +11,6 @@ type gpuMemory struct {
 	whole   *Region
 	device  *cuda.Device
 	address uintptr
-	holds   atomic.Int32
-	release func()
 }
 
 // AllocGPU returns zeroed GPU memory.
@@ -42,10 +39,11 @@ func WrapGPU(address uintptr, size int64, release func()) (*Region, error) {
 
 func onGPU(device *cuda.Device, address uintptr, size int64, release func()) *Region {
 	r := &Region{fd: -1, size: size}
-	r.gpu = &gpuMemory{whole: r, device: device, address: address, release: release}
-	letGo := r.Hold()
+	r.gpu = &gpuMemory{whole: r, device: device, address: address}
 	r.free = func() error {
-		letGo()
+		if release != nil {
+			release()
+		}
 		return nil
 	}
 	return r
@@ -62,17 +60,6 @@ func (r *Region) Address() uintptr { return r.gpu.address + uintptr(r.base) }
 
 // Whole returns the GPU region of which r is a view, or r.
 func (r *Region) Whole() *Region { return r.gpu.whole }
-
-// Hold keeps a GPU region's memory from being freed, even after Close.
-func (r *Region) Hold() (letGo func()) {
-	m := r.gpu
-	m.holds.Add(1)
-	return func() {
-		if m.holds.Add(-1) == 0 && m.release != nil {
-			m.release()
-		}
-	}
-}
 
 // maxPinned is the largest region that is pinned whole. Pinning takes ten times
 // as long as a copy, so it pays only for buffers that are used again and again.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 )
 
 // HugePage is the size of a huge page where a small one has 4 KiB.
@@ -51,6 +52,8 @@ type Region struct {
 		sync.Mutex
 		byKey map[any]io.Closer
 	}
+	closed bool         // under the lock of registrations
+	holds  atomic.Int64 // less one once the region is closed
 }
 
 // Wrap makes a region of the caller's memory.
@@ -121,9 +124,25 @@ func (r *Region) Close() error {
 		err = errors.Join(err, registration.Close())
 	}
 	r.registrations.byKey = nil
-	if r.free != nil {
-		err = errors.Join(err, r.free())
-		r.free = nil
+	if !r.closed {
+		r.closed = true
+		err = errors.Join(err, r.letGo())
 	}
 	return err
+}
+
+// Hold keeps Close from freeing the memory until release has been called too.
+func (r *Region) Hold() (release func()) {
+	if r.IsGPU() {
+		r = r.Whole()
+	}
+	r.holds.Add(1)
+	return sync.OnceFunc(func() { _ = r.letGo() })
+}
+
+func (r *Region) letGo() error {
+	if r.holds.Add(-1) != -1 || r.free == nil {
+		return nil
+	}
+	return r.free()
 }
