@@ -27,6 +27,7 @@ var (
 const (
 	attributeMemoryType    = 2
 	attributeSyncMemops    = 6
+	attributeBufferID      = 7
 	attributeDeviceOrdinal = 9
 	memoryTypeDevice       = 2
 	hostPortable           = 1 // pinned for every context
@@ -51,6 +52,17 @@ func (d *Device) Alloc(size int64) (address uintptr, _ error) {
 
 // Free takes what Alloc returned.
 func (d *Device) Free(address uintptr) error { return d.call(cuMemFree, address) }
+
+// An AllocationID is never given to another allocation, even at the same address.
+type AllocationID [2]uint64
+
+// Identify returns what holds the first and the last of size bytes.
+func Identify(address uintptr, size int64) (id AllocationID, ok bool) {
+	ok = load() == nil &&
+		cuPointerGetAttribute.call(uintptr(unsafe.Pointer(&id[0])), attributeBufferID, address) == nil &&
+		cuPointerGetAttribute.call(uintptr(unsafe.Pointer(&id[1])), attributeBufferID, address+uintptr(size-1)) == nil
+	return id, ok
+}
 
 // Locate returns the GPU that holds the first and the last of size bytes.
 func Locate(address uintptr, size int64) (*Device, error) {

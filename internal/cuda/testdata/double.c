@@ -31,6 +31,7 @@ struct block {
 	int device, fd;
 	int users; // queued copies
 	struct block *next;
+	unsigned long long id;
 };
 
 struct work {
@@ -89,6 +90,8 @@ static struct block *find(CUdeviceptr address, size_t size) {
 
 static CUdeviceptr add(struct block b) {
 	b.next = blocks;
+	static unsigned long long ids;
+	b.id = ++ids;
 	*(blocks = malloc(sizeof b)) = b;
 	return b.address;
 }
@@ -272,6 +275,7 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 	struct block *b = find(address, 1);
 	if (b && attribute == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) *(unsigned *)value = b->kind == PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
 	else if (b && attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) *(int *)value = b->device;
+	else if (b && attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) *(unsigned long long *)value = b->id;
 	else return CUDA_ERROR_INVALID_VALUE;
 	return CUDA_SUCCESS;
 }
