@@ -210,6 +210,13 @@ func (c *Checkpoint) Refresh(ctx context.Context, want Want) error {
 	})
 }
 
+// Connected reports whether the source is a peer that has not been lost. Refresh
+// waits for a lost one to come back, where Open would fail at once.
+func (c *Checkpoint) Connected() bool {
+	remote, ok := c.library.(*remoteLibrary)
+	return ok && c.inTurn(context.Background(), func(context.Context) error { return remote.peer.Err() }) == nil
+}
+
 // Close fails the call under way, waits for it, and lets go of the source.
 func (c *Checkpoint) Close() error {
 	c.close()

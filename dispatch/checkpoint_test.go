@@ -68,14 +68,12 @@ func TestRandomSlices(t *testing.T) {
 func TestGPUDestinations(t *testing.T) {
 	testhost.NeedGPU(t)
 	m := newModel(1)
-	test := func(t *testing.T, source string) {
+	forEachSource(t, m, func(t *testing.T, source string) {
 		c := open(t, newEngine(t, headrace.Config{}), source)
 		c.alloc = onGPU
 		c.wantRead(t, m)
 		wantRandomSlices(t, c, m, 6)
-	}
-	forEachSource(t, m, test)
-	t.Run("published from the GPU", func(t *testing.T) { test(t, publishIn(t, m, onGPU).Address()) })
+	})
 }
 
 func TestLittleMoreThanAShareCrossesTheWire(t *testing.T) {

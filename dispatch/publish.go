@@ -28,6 +28,10 @@ type PublishOptions struct {
 	Metadata map[string]string
 	// Version is the number of the first version; 0 means 1.
 	Version int64
+	// Check, unless it is nil, is called for each reader that is about to get a
+	// version. Its error goes to that reader instead. It is for a caller whose
+	// tensors can be moved behind its back, and must return once ctx has ended.
+	Check func(ctx context.Context) error
 	// Logger is silent if nil.
 	Logger *slog.Logger
 }
@@ -47,6 +51,7 @@ type Publisher struct {
 	engine    *headrace.Engine
 	id        string
 	logger    *slog.Logger
+	check     func(context.Context) error
 	listeners listeners
 	running   sync.WaitGroup
 	close     func() error
@@ -87,7 +92,7 @@ func Publish(engine *headrace.Engine, tensors []LiveTensor, opts PublishOptions)
 	}
 	p := &Publisher{
 		engine: engine, id: rand.Text(), logger: orSilent(opts.Logger), version: cmp.Or(opts.Version, 1), layout: first,
-		waiting: map[*reader]bool{}, holding: map[*reader]bool{}, changed: make(chan struct{}),
+		check: opts.Check, waiting: map[*reader]bool{}, holding: map[*reader]bool{}, changed: make(chan struct{}),
 	}
 	if p.listeners, err = listen(engine, holdStream); err != nil {
 		first.closeExcept(new(layout))

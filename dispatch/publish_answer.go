@@ -65,7 +65,9 @@ func (p *Publisher) answer(ctx context.Context, stream *headrace.Stream) {
 			questions <- ranges
 		}
 	})
-	err = p.await(ctx, r)
+	if err = p.await(ctx, r); err == nil && p.check != nil {
+		err = p.check(ctx)
+	}
 	grant := func() {
 		live.Grant{Publisher: p.id, Version: r.version, Listing: r.layout.listing}.Encode(out, r.Known)
 	}
