@@ -1,0 +1,30 @@
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import headrace
+
+ROOT = Path(__file__).parents[2]
+COMMAND = os.environ.get("HEADRACE_TEST_BINARY") or Path(sys.executable).with_name("headrace")
+PACKAGE = Path(headrace.__file__).parent
+
+
+def need(present, what):
+    """Skip a test that cannot run here. In CI it fails."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def eventually(condition):
+    """The test's timeout is the only limit."""
+    while not condition():
+        time.sleep(0.005)
+
+
+def stopped(process):
+    """Say whether SIGSTOP has reached every thread."""
+    threads = Path(f"/proc/{process.pid}/task").glob("*/stat")
+    return all(thread.read_text().rpartition(")")[2].split()[0] == "T" for thread in threads)

@@ -1,0 +1,210 @@
+import gc
+import os
+import signal
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import headrace
+from support import eventually
+from tensors import assert_same, noise, zeros_like
+
+
+@pytest.fixture
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+
+
+@pytest.fixture
+def publication(model):
+    with headrace.publish(model, listen="127.0.0.1:0") as publication:
+        yield publication
+
+
+def test_versions(model, publication):
+    address, target = publication.address, zeros_like(model.state_dict())
+    assert headrace.load_into(target, address, version=1).version == 1
+    with pytest.raises(headrace.VersionError, match="has version 1, and 2 or later is wanted"):
+        headrace.load_into(target, address, min_version=2)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(headrace.load_into, target, address, min_version=3, wait=600)
+        for version in (None, 10):
+            with publication.update(version=version), torch.no_grad():
+                model[0].weight += 1
+        assert waiting.result().version == publication.version == 10
+    assert_same(target, model.state_dict())
+    with pytest.raises(headrace.VersionError):
+        headrace.load(address, version=2, wait=600)
+    with pytest.raises(headrace.InvalidError), publication.update(version=10):
+        pass
+    assert headrace.load_into(target, address).version == 10
+
+
+def test_nothing_is_copied():
+    tensor = torch.zeros(4)
+    with headrace.publish({"t": tensor}, listen="127.0.0.1:0") as publication:
+        tensor += 1
+        assert headrace.load(publication.address)["t"].all()
+    with pytest.raises(headrace.InvalidError, match="not contiguous"):
+        headrace.publish({"t": torch.zeros(2, 3).T}, listen="127.0.0.1:0")
+
+
+def test_a_load_never_mixes_versions(python):
+    trainer = python("""
+        import time, torch
+        tensors = {str(i): torch.ones(100_000) for i in range(8)}
+        publication = headrace.publish(tensors, listen="127.0.0.1:0")
+        print(publication.address)
+        while True:
+            with publication.update(wait=600):
+                for tensor in tensors.values():
+                    tensor += 1
+            time.sleep(0.001)
+    """)
+    address, version = trainer.hear(), 0
+    target = {str(i): torch.zeros(100_000) for i in range(7)} | {"7": torch.zeros(200_000)[::2]}
+    for _ in range(20):
+        version = headrace.load_into(target, address, min_version=version + 1, wait=600).version
+        assert all(tensor.eq(version).all() for tensor in target.values())
+
+
+def test_an_update_waits_a_bounded_time(model, publication):
+    with headrace.Checkpoint(publication.address) as slow:
+        assert publication.begin_update(wait=0.05) == 1
+        assert publication.commit(metadata={"step": "a=1"}) == 2
+        with pytest.raises(headrace.ChangedError) as raised:
+            slow.load_into(zeros_like(model.state_dict()))
+        assert raised.value.wrote is False
+        slow.refresh()
+        assert (slow.version, slow.metadata) == (2, {"step": "a=1"})
+        slow.release()
+        assert publication.begin_update(wait=600) == 0
+
+
+def test_a_failed_update_is_not_served(publication):
+    with pytest.raises(ZeroDivisionError), publication.update():
+        _ = 1 / 0
+    with headrace.Engine(timeout=2) as hasty, pytest.raises((headrace.VersionError, TimeoutError)):
+        headrace.load(publication.address, engine=hasty)
+    with publication.update():
+        pass
+    with headrace.Checkpoint(publication.address) as checkpoint:
+        assert checkpoint.version == 2
+
+
+def free(model):
+    model[0].weight.untyped_storage().resize_(0)
+
+
+def restore(model):
+    model[0].weight.untyped_storage().resize_(8 * 8 * 4)
+    model[0].weight.data.copy_(noise(8, 8))
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda model: model.double(),
+        lambda model: model.share_memory(),
+        lambda model: setattr(model[0].weight, "data", noise(8, 8)),
+        lambda model: setattr(model[1], "running_mean", noise(8)),
+        lambda model: model.append(torch.nn.Linear(2, 2)),
+    ],
+)
+def test_moved_tensors_are_refused_until_an_update(model, publication, move):
+    headrace.load_into(zeros_like(model.state_dict()), publication.address)
+    move(model)
+    with pytest.raises(headrace.ChangedError, match="outside an update"):
+        headrace.load(publication.address)
+    with publication.update():
+        pass
+    target = zeros_like(model.state_dict())
+    headrace.load_into(target, publication.address)
+    assert_same(target, model.state_dict())
+
+
+def test_offloaded_tensors(model, publication):
+    free(model)
+    with pytest.raises(headrace.ChangedError, match=r"0\.weight"):
+        headrace.load(publication.address)
+    with pytest.raises(headrace.InvalidError, match="storage freed"), publication.update():
+        pass
+    restore(model)
+    publication.commit()
+    assert_same(headrace.load(publication.address), model.state_dict())
+
+
+def test_memory_is_held_until_it_is_let_go():
+    tensors = {"t": torch.ones(4)}
+    first = weakref.ref(tensors["t"].untyped_storage())
+    with headrace.publish(tensors, listen="127.0.0.1:0") as publication:
+        publication.begin_update()
+        tensors["t"] = torch.zeros(4)
+        gc.collect()
+        assert first() is not None
+        publication.begin_update(let_go=True)
+        eventually(lambda: first() is None)
+        publication.commit()
+        second = weakref.ref(tensors["t"].untyped_storage())
+        assert not headrace.load(publication.address)["t"].any()
+    del tensors
+    eventually(lambda: second() is None)
+
+
+def test_load_into_keeps_the_connection_and_not_the_tensors(model, owner):
+    with headrace.publish(model, engine=owner) as publication:
+        for _ in range(3):
+            target = zeros_like(model.state_dict())
+            headrace.load_into(target, publication.address)
+            assert_same(target, model.state_dict())
+            with publication.update(wait=600):
+                model[0].reset_parameters()
+        assert owner.accept().error is None
+        with pytest.raises(TimeoutError):
+            owner.accept(timeout=0.05)
+        storage = weakref.ref(target["0.weight"].untyped_storage())
+        del target
+        assert storage() is None
+
+
+def test_a_publisher_that_starts_again(model, publication):
+    target = zeros_like(model.state_dict())
+    headrace.load_into(target, publication.address)
+    publication.close()
+    model[0].reset_parameters()
+    with headrace.publish(model, listen=publication.address):
+        headrace.load_into(target, publication.address)
+    assert_same(target, model.state_dict())
+
+
+def test_ctrl_c_while_waiting(model, publication):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt) as raised:
+            headrace.load_into(model, publication.address, min_version=2, wait=600)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert raised.value.wrote is False
+
+
+def test_fork_and_exit_with_a_publication_open(python):
+    child = python("""
+        import torch
+        tensors = {"t": torch.ones(4)}
+        publication = headrace.publish(tensors, listen="127.0.0.1:0")
+        address = publication.address
+        headrace.load_into({"t": torch.zeros(4)}, address)
+        if os.fork() == 0:
+            for use in (lambda: headrace.load(address), lambda: headrace.load_into({}, address), publication.commit):
+                try:
+                    use()
+                except headrace.ForkError:
+                    print("raised")
+            sys.exit(0)
+        print(os.wait()[1], headrace.load_into({"t": torch.zeros(4)}, address).bytes)
+    """)
+    assert child.finish().split() == ["raised"] * 3 + ["0", "16"]
