@@ -11,8 +11,12 @@ import (
 	"github.com/headrace/headrace/internal/transport"
 )
 
-// maxRailPiece is below maxPiece, since a slow rail's last piece holds up the whole.
-const maxRailPiece = 4 << 20
+const (
+	// maxRailPiece is below maxPiece, since a slow rail's last piece holds up the whole.
+	maxRailPiece = 4 << 20
+	// maxDevicePiece is above it, since a GPU copies maxPiece in the time of a few calls.
+	maxDevicePiece = 256 << 20
+)
 
 // A batch is one attempt at a transfer. It cuts the spans into pieces, which its
 // workers move on as many lanes, each over the best path that works just then.
@@ -115,10 +119,12 @@ func (b *batch) stripe(ctx context.Context, total int64) error {
 		if err != nil {
 			return err
 		}
-		var rails int
+		rails, shared := 0, l.rail.path.transport == SharedMemory
 		stripes, rails = l.rail.path.shape()
 		if l.giveBack(unused); rails > 1 {
 			pieceLimit = maxRailPiece
+		} else if shared && b.local.Location() == GPU && Location(b.attachment.Location) == GPU {
+			pieceLimit = maxDevicePiece
 		}
 	}
 	return b.remote.peer.workers.share(ctx, b.spans, total, stripes, pieceLimit, func(ctx context.Context, p piece) error {

@@ -8,10 +8,14 @@ import (
 	"log/slog"
 	"net"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/headrace/headrace"
 )
@@ -205,4 +209,32 @@ func TestAddresses(t *testing.T) {
 	if host, port, _ := net.SplitHostPort(engine.Addr()); host != "models.example" || port == "0" || port == "7400" {
 		t.Errorf("the advertised address is %s", engine.Addr())
 	}
+}
+
+// holdDescriptors keeps a copy of each open socket, as the child of a fork does.
+func holdDescriptors() (release func()) {
+	var copies []int
+	for fd := range 1024 {
+		if _, err := unix.Getsockname(fd); err == nil && !slices.Contains(copies, fd) {
+			copied, _ := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+			copies = append(copies, copied)
+		}
+	}
+	return func() {
+		for _, fd := range copies {
+			_ = unix.Close(fd)
+		}
+	}
+}
+
+func TestAForkedChildKeepsNothingOpen(t *testing.T) {
+	owner, other := newEngine(t, headrace.Config{Listen: loopback}), newEngine(t, headrace.Config{Timeout: time.Hour})
+	peer := must(other.Connect(t.Context(), owner.Addr()))(t)
+	defer holdDescriptors()()
+	check(t, owner.Close())
+	eventually(t, "the peer to be lost", func() bool { return peer.Err() != nil })
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	_, err := other.Connect(ctx, owner.Addr())
+	wantError(t, err, syscall.ECONNREFUSED)
 }

@@ -12,7 +12,7 @@ import (
 )
 
 // maxCopiers is enough to fill a GPU's bus from the page cache.
-const maxCopiers = 32
+const maxCopiers = 16
 
 // Copy moves spans between two of the engine's own regions, wherever they lie, on
 // as many cores as other copies leave idle. Local is the offset in dst, and Remote

@@ -109,6 +109,9 @@ func TestGPUMemoryIsReleasedOnlyOnceNoPeerMapsIt(t *testing.T) {
 				must(f.there(allocatedGPU, size).Write(f.ctx, region, whole(size)))(t)
 				regions = append(regions, region)
 			}
+			if name == "wakes" {
+				defer holdDescriptors()()
+			}
 			f.child.freeze()
 			check(t, errors.Join(regions[0].Close(), regions[1].Close()))
 			time.Sleep(quietPeriod)

@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/transport/shm"
 	"github.com/headrace/headrace/internal/wire"
 )
@@ -51,7 +52,7 @@ func (e *Engine) listen() error {
 func (e *Engine) acceptFrom(listener net.Listener) {
 	e.tasks.spawn(func() {
 		<-e.ctx.Done()
-		_ = listener.Close()
+		_ = transport.HangUp(listener)
 	})
 	e.tasks.spawn(func() {
 		for e.ctx.Err() == nil {

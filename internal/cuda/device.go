@@ -1,22 +1,25 @@
 package cuda
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
 
 var (
-	cuDeviceGetCount         = declare("cuDeviceGetCount")
-	cuDeviceGet              = declare("cuDeviceGet")
-	cuDeviceGetName          = declare("cuDeviceGetName")
-	cuDeviceGetPCIBusID      = declare("cuDeviceGetPCIBusId")
-	cuDevicePrimaryCtxRetain = declare("cuDevicePrimaryCtxRetain")
-	cuCtxPushCurrent         = declare("cuCtxPushCurrent_v2")
-	cuCtxPopCurrent          = declare("cuCtxPopCurrent_v2")
+	cuDeviceGetCount                  = declare("cuDeviceGetCount")
+	cuDeviceGet                       = declare("cuDeviceGet")
+	cuDeviceGetName                   = declare("cuDeviceGetName")
+	cuDeviceGetPCIBusID               = declare("cuDeviceGetPCIBusId")
+	cuDevicePrimaryCtxRetain          = declare("cuDevicePrimaryCtxRetain")
+	cuCtxPushCurrent                  = declare("cuCtxPushCurrent_v2")
+	cuCtxPopCurrent                   = declare("cuCtxPopCurrent_v2")
+	cuThreadExchangeStreamCaptureMode = declare("cuThreadExchangeStreamCaptureMode")
 )
 
 // A Description names a GPU.
@@ -63,6 +66,7 @@ type Device struct {
 
 	streams      pool[*Stream]
 	small, large pool[*Slot]
+	largeSlots   atomic.Int32 // ever made
 }
 
 var devices struct {
@@ -95,20 +99,22 @@ func Open(ordinal int) (*Device, error) {
 	return d, nil
 }
 
-// within makes the device current for steps. The thread may be a C caller's, so it
-// gets its own context back.
+const captureModeRelaxed = 2
+
+// within makes the device current for steps, and keeps them from spoiling a CUDA
+// graph that another thread is capturing. The thread may be a C caller's, so it
+// gets its own settings back.
 func (d *Device) within(steps func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if err := cuCtxPushCurrent.call(d.context); err != nil {
 		return err
 	}
-	defer cuCtxPopCurrent.call(uintptr(unsafe.Pointer(&popped))) //nolint:errcheck // it fails only if nothing was pushed
-	return steps()
+	var popped uintptr
+	mode := uint32(captureModeRelaxed)
+	swapMode := func() error { return cuThreadExchangeStreamCaptureMode.call(uintptr(unsafe.Pointer(&mode))) }
+	return errors.Join(swapMode(), steps(), swapMode(), cuCtxPopCurrent.call(uintptr(unsafe.Pointer(&popped))))
 }
-
-// popped takes what nobody reads.
-var popped uintptr
 
 //go:uintptrescapes
 func (d *Device) call(f *function, args ...uintptr) error {

@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -72,11 +73,14 @@ func Locate(address uintptr, size int64) (*Device, error) {
 	var ordinals [2]int32
 	for i, at := range []uintptr{address, address + uintptr(size-1)} {
 		var kind uint32
-		err := errors.Join(
+		err := cmp.Or(
 			cuPointerGetAttribute.call(uintptr(unsafe.Pointer(&kind)), attributeMemoryType, at),
 			cuPointerGetAttribute.call(uintptr(unsafe.Pointer(&ordinals[i])), attributeDeviceOrdinal, at))
-		if err != nil || kind != memoryTypeDevice || ordinals[i] != ordinals[0] {
-			return nil, fmt.Errorf("%d bytes at %#x are not the memory of one GPU", size, address)
+		if err == nil && (kind != memoryTypeDevice || ordinals[i] != ordinals[0]) {
+			err = errors.New("some are the host's, or another GPU's")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%d bytes at %#x are not the memory of one GPU: %w", size, address, err)
 		}
 	}
 	return Open(int(ordinals[0]))

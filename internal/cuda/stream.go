@@ -97,11 +97,9 @@ const (
 	// largeSlot fills the bus best.
 	largeSlot = 4 << 20
 	smallSlot = 256 << 10
-	// Past maxLargeSlots a copy gets small ones, so that it never waits for another.
-	maxLargeSlots = 64
+	// Past maxLargeSlots for a GPU, a copy gets small ones, so that it never waits for another.
+	maxLargeSlots = 32
 )
-
-var largeSlots atomic.Int32
 
 // A Slot is pinned memory for staging.
 type Slot struct {
@@ -118,12 +116,12 @@ func (d *Device) BorrowSlot(size int64) (*Slot, error) {
 		if s, ok := d.large.take(); ok {
 			return s, nil
 		}
-		if largeSlots.Add(1) <= maxLargeSlots {
+		if d.largeSlots.Add(1) <= maxLargeSlots {
 			if s, err := d.newSlot(&d.large, largeSlot); err == nil {
 				return s, nil
 			}
 		}
-		largeSlots.Add(-1)
+		d.largeSlots.Add(-1)
 	}
 	if s, ok := d.small.take(); ok {
 		return s, nil

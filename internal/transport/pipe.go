@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/headrace/headrace/internal/memory"
 )
@@ -44,7 +45,18 @@ func (p *Pipe) Conn() net.Conn { return p.conn }
 // Abort closes the pipe and makes the calls on its lane return.
 func (p *Pipe) Abort(cause error) {
 	p.cancel(cause)
-	_ = p.conn.Close()
+	_ = HangUp(p.conn)
+}
+
+// HangUp closes a connection or a listener, even if the child of a fork has a copy
+// of its socket, as torch's data loaders do.
+func HangUp(c io.Closer) error {
+	if socket, ok := c.(syscall.Conn); ok {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { _ = syscall.Shutdown(int(fd), syscall.SHUT_RDWR) })
+		}
+	}
+	return c.Close()
 }
 
 // Cancel is the first half of Abort, which never waits.

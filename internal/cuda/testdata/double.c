@@ -70,6 +70,7 @@ static struct block *blocks;
 static struct CUctx_st contexts[DEVICES] = {{0}, {1}};
 static __thread CUcontext pushed[MAX_CONTEXTS];
 static __thread int depth;
+static __thread CUstreamCaptureMode capture_mode;
 
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int locked = pthread_mutex_lock(&lock)
@@ -187,6 +188,7 @@ static CUresult wait_for(CUstream s, unsigned long count) {
 
 // The driver would take pageable memory, and then block.
 static CUresult copy(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s) {
+	if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) undefined("a copy that would spoil another thread's graph capture");
 	struct block *t = find(to, size), *f = find(from, size);
 	if (!t || !f) return CUDA_ERROR_INVALID_VALUE;
 	return enqueue(s, (struct work){t, f, t->bytes + (to - t->address), f->bytes + (from - f->address), size});
@@ -219,6 +221,12 @@ CUresult cuCtxPushCurrent(CUcontext context) {
 CUresult cuCtxPopCurrent(CUcontext *context) {
 	if (depth == 0) undefined("a context was popped on a thread that has none");
 	*context = pushed[--depth];
+	return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+	CUstreamCaptureMode old = capture_mode;
+	capture_mode = *mode, *mode = old;
 	return CUDA_SUCCESS;
 }
 

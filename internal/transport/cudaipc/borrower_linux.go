@@ -63,14 +63,21 @@ func (b *Borrower) Borrow(reference Reference, fd int, own bool) (*Source, error
 	if l != nil {
 		return &Source{reference, l, own}, socket.Close()
 	}
+	if err := say(fd, take); errors.Is(err, unix.EPIPE) {
+		return &Source{reference, &loan{returned: true}, own}, socket.Close()
+	} else if err != nil {
+		return nil, errors.Join(err, socket.Close())
+	}
 	if b.byInode == nil {
 		b.byInode = map[uint64]*loan{}
 	}
 	l = &loan{socket: socket, refused: b.Refused, mappings: map[*cuda.Device]mapping{}}
-	b.byInode[stat.Ino] = l
+	_, notRecalled := unix.Read(fd, make([]byte, 1))
+	l.returned, b.byInode[stat.Ino] = notRecalled == nil, l
 	b.watchers.Go(func() {
 		_, _ = io.Copy(io.Discard, socket)
 		l.unmap()
+		_ = say(fd, leave)
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		delete(b.byInode, stat.Ino)

@@ -3,8 +3,10 @@
 //
 // CUDA forbids freeing memory that another process maps, and mapping is too slow to
 // do for each transfer. So each allocation is lent with one end of a socket pair.
-// The lender shuts that end down to ask for the memory back, and has it back when
-// every copy of the other end is closed, which a borrower's death does too.
+// Borrowers say on it when they take the memory and when they leave it, and the
+// lender shuts it down to ask for the memory back. One that dies says nothing, and
+// then the lender waits until every copy of that end is closed. That alone would
+// not do, since the children of a fork have copies too.
 package cudaipc
 
 import (
@@ -15,7 +17,6 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -26,6 +27,16 @@ import (
 
 // linger is how long Close waits for borrowers.
 const linger = 250 * time.Millisecond
+
+// What is said on a loan's socket. A borrower looks for the shutdown after it has
+// said take, and the lender says recall after the shutdown, so one sees the other.
+const (
+	take   = '+'
+	leave  = '-'
+	recall = '.'
+)
+
+func say(fd int, word byte) error { return unix.Sendto(fd, []byte{word}, unix.MSG_NOSIGNAL, nil) }
 
 // A Reference says where a region lies. It travels with the loan's descriptor.
 type Reference struct {
@@ -43,15 +54,15 @@ type Lender struct {
 
 	mu        sync.Mutex
 	byAddress map[uintptr]*allocation
-	recalls   map[chan struct{}]struct{} // each closed when its memory is back
+	out       map[chan struct{}]struct{} // each closed when its memory is back
 }
 
 type allocation struct {
 	cuda.Allocation
 	handle  cuda.IPCHandle
-	ours    *os.File
 	theirs  int
 	regions int
+	letGo   chan func() // of the last region
 }
 
 // A share is a region's part in the loan of its allocation, which is nil if that
@@ -88,29 +99,49 @@ func (l *Lender) join(region *memory.Region) (*allocation, error) {
 	defer l.mu.Unlock()
 	a := l.byAddress[block.Address] // it cannot be stale: an open region keeps its allocation
 	if a == nil {
-		a = &allocation{Allocation: block}
+		a = &allocation{Allocation: block, letGo: make(chan func(), 1)}
 		if a.handle, err = region.Device().Share(block); err != nil {
 			l.Refused(err)
 			return nil, nil
 		}
-		if a.ours, a.theirs, err = socketPair(); err != nil {
+		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+		if err != nil {
 			return nil, err
 		}
 		if l.byAddress == nil {
-			l.byAddress, l.recalls = map[uintptr]*allocation{}, map[chan struct{}]struct{}{}
+			l.byAddress, l.out = map[uintptr]*allocation{}, map[chan struct{}]struct{}{}
 		}
-		l.byAddress[block.Address] = a
+		back := make(chan struct{})
+		a.theirs, l.byAddress[block.Address], l.out[back] = pair[1], a, struct{}{}
+		go func() {
+			defer close(back)
+			awaitReturn(os.NewFile(uintptr(pair[0]), "loan"))
+			(<-a.letGo)()
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			delete(l.out, back)
+		}()
 	}
 	a.regions++
 	return a, nil
 }
 
-func socketPair() (ours *os.File, theirs int, _ error) {
-	pair, err := syscall.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	if err != nil {
-		return nil, -1, err
+func awaitReturn(socket *os.File) {
+	defer socket.Close()
+	word := make([]byte, 1)
+	for borrowers, recalled := 0, false; borrowers > 0 || !recalled; {
+		if _, err := socket.Read(word); err != nil {
+			return
+		}
+		switch word[0] {
+		case take:
+			borrowers++
+		case leave:
+			borrowers--
+		case recall:
+			recalled = true
+		}
 	}
-	return os.NewFile(uintptr(pair[0]), "loan"), pair[1], nil
 }
 
 // Close of an allocation's last region recalls it, and holds that region until then.
@@ -127,29 +158,19 @@ func (s share) Close() error {
 	delete(l.byAddress, s.Address)
 	// Shutting down the borrowers' end for reading reaches every copy of it.
 	_ = unix.Shutdown(s.theirs, unix.SHUT_RD)
-	_ = unix.Close(s.theirs)
-	letGo, back := s.region.Hold(), make(chan struct{})
-	l.recalls[back] = struct{}{}
-	go func() {
-		defer close(back)
-		_, _ = io.Copy(io.Discard, s.ours)
-		_ = s.ours.Close()
-		letGo()
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.recalls, back)
-	}()
-	return nil
+	_ = say(s.theirs, recall)
+	s.letGo <- s.region.Hold()
+	return unix.Close(s.theirs)
 }
 
 // Close follows that of all regions. What a frozen borrower holds is still
 // released when that wakes or dies.
 func (l *Lender) Close() {
 	l.mu.Lock()
-	recalls := slices.Collect(maps.Keys(l.recalls))
+	out := slices.Collect(maps.Keys(l.out))
 	l.mu.Unlock()
 	timeUp := time.After(linger)
-	for _, back := range recalls {
+	for _, back := range out {
 		select {
 		case <-back:
 		case <-timeUp:

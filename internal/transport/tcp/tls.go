@@ -37,7 +37,7 @@ func (c *TLSConn) Write(b []byte) (int, error) {
 
 // Close skips TLS's farewell, which a frozen peer could hold up. Every message
 // above states its length, so a cut is never taken for an end.
-func (c *TLSConn) Close() error { return c.under.Close() }
+func (c *TLSConn) Close() error { return transport.HangUp(c.under.Conn) }
 
 const recordSize = 16 << 10
 
