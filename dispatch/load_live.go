@@ -119,18 +119,22 @@ func (s *subscription) read(ctx context.Context, version Version, l *load) error
 		return err
 	}
 	direct, small := splitJobs(directJobs(l.pieces))
-	if err := s.movePacked(ctx, version, l, small); err != nil {
-		return err
+	err := s.movePacked(ctx, version, l, small)
+	if err == nil {
+		err = runJobs(ctx, direct, workers, func(ctx context.Context, _ int, j *job) error { return s.move(ctx, l, j) })
 	}
-	err := runJobs(ctx, direct, workers, func(ctx context.Context, _ int, j *job) error { return s.move(ctx, l, j) })
-	if err != nil && !errors.Is(err, headrace.ErrExportClosed) {
+	if s.hold == nil || err != nil && (ctx.Err() != nil || errors.Is(err, headrace.ErrTimeout)) {
 		return err
 	}
 	// Exports stay open through an update, so only the hold vouches for the bytes.
-	if _, changed := s.confirm(ctx, version, nil); changed != nil || err == nil {
+	// An update also explains memory that went away under a read.
+	if _, changed := s.confirm(ctx, version, nil); err == nil || errors.Is(changed, ErrChanged) {
 		return changed
 	}
-	return fmt.Errorf("the publisher has closed the memory of a tensor without an update: %w", err)
+	if errors.Is(err, headrace.ErrExportClosed) {
+		return fmt.Errorf("the publisher has closed the memory of a tensor without an update: %w", err)
+	}
+	return err
 }
 
 func (s *subscription) move(ctx context.Context, l *load, j *job) (err error) {

@@ -29,7 +29,7 @@ type PublishOptions struct {
 	// Version is the number of the first version; 0 means 1.
 	Version int64
 	// Check, unless it is nil, is called for each reader that is about to get a
-	// version. Its error goes to that reader instead. It is for a caller whose
+	// version, and around each of its reads. Its error goes to that reader instead. It is for a caller whose
 	// tensors can be moved behind its back, and must return once ctx has ended.
 	Check func(ctx context.Context) error
 	// Logger is silent if nil.

@@ -90,6 +90,9 @@ func (p *Publisher) pack(ctx context.Context, r *reader, ranges []live.Range) (h
 	if err == nil {
 		err = r.layout.pack(ctx, r.window, ranges)
 	}
+	if len(ranges) == 0 && p.check != nil { // which is how each read ends
+		err = p.check(ctx)
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if !p.holding[r] {
