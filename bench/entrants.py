@@ -40,6 +40,11 @@ def load_safetensors(files: list[str], device: str) -> dict[str, torch.Tensor]:
     return {name: tensor for file in files for name, tensor in safetensors.torch.load_file(file, device).items()}
 
 
+def load_safetensors_copied(files: list[str], device: str) -> dict[str, torch.Tensor]:
+    """On the CPU its tensors map the file. These are the process's own, as Headrace's are."""
+    return {name: tensor.clone() for name, tensor in load_safetensors(files, device).items()}
+
+
 _buffers: list[object] = []  # fastsafetensors' tensors are views of these
 
 

@@ -52,12 +52,12 @@ def afresh(function: Callable[..., float], *arguments: object) -> float:
         return process.submit(function, *arguments).result()
 
 
-def repeated(size: int, device: str, work: Callable[[], object]) -> float:
-    """Return the rate over a second, after a first call."""
+def repeated(size: int, work: Callable[[], object]) -> float:
+    """Return the rate over a second, after a first call. The work must be complete when it returns."""
     work()
     count, began = 0, time.perf_counter()
     while (taken := time.perf_counter() - began) < 1:
-        entrants.seconds(device, work)
+        work()
         count += 1
     return size * count / taken
 
@@ -100,7 +100,7 @@ class Race:
 
         def rate() -> float:
             local.write_at(0, bytes(size))
-            found = repeated(block * count, "cpu", lambda: remote.read(local, spans))
+            found = repeated(block * count, lambda: remote.read(local, spans))
             if not torch.equal(torch.frombuffer(local.read_at(0, size), dtype=torch.int64), want.flatten()):
                 raise AssertionError("the blocks have wrong bytes")
             return found
@@ -179,7 +179,8 @@ class Race:
         rate, offsets = self.scattered(block, count, self.device)
         source, target = (weights.words(seed, 2 * block * count, self.device).view(torch.uint8) for seed in (1, 2))
         pairs = [(target[at : at + block], source[at : at + block]) for at in offsets.tolist()]
-        loop = partial(repeated, block * count, self.device, lambda: [to.copy_(origin) for to, origin in pairs])
+        copies = partial(entrants.seconds, self.device, lambda: [to.copy_(origin) for to, origin in pairs])
+        loop = partial(repeated, block * count, copies)
         return Row(
             "1,024 scattered blocks of 64 KiB",
             {"Headrace": [rate], "torch loop": [loop]},
@@ -189,7 +190,11 @@ class Race:
 
     def row_cpu(self) -> Row:
         files, shapes = self.checkpoint(min(self.size, 4 << 30))
-        loaders = {"Headrace": entrants.load_headrace, "safetensors": entrants.load_safetensors}
+        loaders = {
+            "Headrace": entrants.load_headrace,
+            "safetensors": entrants.load_safetensors,
+            "safetensors and a copy": entrants.load_safetensors_copied,
+        }
         return Row(
             "`load` to the CPU, every byte touched",
             {

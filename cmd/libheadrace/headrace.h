@@ -173,6 +173,7 @@ typedef struct {
 	uint64_t cuda_stream; /* whose queued work comes first, if after_stream is set */
 	int32_t via;          /* a transport to require */
 	bool after_stream;
+	bool borrow_spans; /* until the operation ends, which saves a copy */
 } headrace_batch;
 
 headrace_error *headrace_read(headrace_handle remote, headrace_handle region, const headrace_batch *batch, headrace_handle *op);

@@ -51,21 +51,33 @@ func optionsOf(batch *C.const_batch) (options []headrace.Option, err error) {
 	return options, err
 }
 
-type direction func(*headrace.Remote, context.Context, *headrace.Region, []headrace.Span, ...headrace.Option) *headrace.Op
+// A direction is reading or writing.
+type direction struct {
+	localRights headrace.Rights
+	run         func(*headrace.Remote, context.Context, *headrace.Region, []headrace.Span, ...headrace.Option) (headrace.Result, error)
+	start       func(*headrace.Remote, context.Context, *headrace.Region, []headrace.Span, ...headrace.Option) *headrace.Op
+}
 
-// transfer needs localRights of the local region.
-func transfer(h, local handle, localRights headrace.Rights, batch *C.const_batch, op *handle, move direction) *C.headrace_error {
+var (
+	reading = direction{headrace.Write, (*headrace.Remote).Read, (*headrace.Remote).StartRead}
+	writing = direction{headrace.Read, (*headrace.Remote).Write, (*headrace.Remote).StartWrite}
+)
+
+func (d direction) transfer(h, local handle, batch *C.const_batch, op *handle) *C.headrace_error {
 	r, err := find[region](local)
 	spans, spansErr := spansAt(batch.spans, batch.span_count)
 	options, optionsErr := optionsOf(batch)
-	if err := errors.Join(err, spansErr, optionsErr, r.allows(localRights)); err != nil {
+	if err := errors.Join(err, spansErr, optionsErr, r.allows(d.localRights)); err != nil {
 		return fail(err)
 	}
 	return with(h, func(other remote) error {
 		begin(op, func(ctx context.Context) work {
-			moving := move(other.Remote, ctx, r.Region, spans, options...)
+			wait := func() (headrace.Result, error) { return d.run(other.Remote, ctx, r.Region, spans, options...) }
+			if !batch.borrow_spans || batch.after_stream { // starting copies the spans and marks the stream
+				wait = d.start(other.Remote, ctx, r.Region, spans, options...).Wait
+			}
 			return func(_ context.Context, out *result) error {
-				moved, err := moving.Wait()
+				moved, err := wait()
 				out.bytes, out.transport = C.int64_t(moved.Bytes), C.int32_t(moved.Transport)
 				out.encrypted, out.direct = C.bool(moved.Encrypted), C.bool(moved.Direct)
 				return err
@@ -77,12 +89,12 @@ func transfer(h, local handle, localRights headrace.Rights, batch *C.const_batch
 
 //export headrace_read
 func headrace_read(h, local handle, batch *C.const_batch, op *handle) *C.headrace_error {
-	return transfer(h, local, headrace.Write, batch, op, (*headrace.Remote).StartRead)
+	return reading.transfer(h, local, batch, op)
 }
 
 //export headrace_write
 func headrace_write(h, local handle, batch *C.const_batch, op *handle) *C.headrace_error {
-	return transfer(h, local, headrace.Read, batch, op, (*headrace.Remote).StartWrite)
+	return writing.transfer(h, local, batch, op)
 }
 
 //export headrace_copy

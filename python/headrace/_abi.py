@@ -46,6 +46,7 @@ class Batch(Structure):
         ("cuda_stream", c_uint64),
         ("via", c_int32),
         ("after_stream", c_bool),
+        ("borrow_spans", c_bool),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from . import _calls, _spans
@@ -50,7 +51,7 @@ class Remote(_calls.Object):
         self, local: Region, spans: Spans | None = None, *, via: Transport = "auto", stream: CudaStream | None = None
     ) -> Result:
         """Copy spans of the export into `local`. However this returns, nothing more is written there."""
-        return _calls.run(_result, lib.read, self._handle, local._handle, _batch(local, spans, via, stream))
+        return self._run(lib.read, local, _batch(local, spans, via, stream))
 
     def write(
         self,
@@ -62,15 +63,13 @@ class Remote(_calls.Object):
         stream: CudaStream | None = None,
     ) -> Result:
         """Copy spans of `local` into the export. `notify` reaches Export.notification after all the bytes."""
-        return _calls.run(_result, lib.write, self._handle, local._handle, _batch(local, spans, via, stream, notify))
+        return self._run(lib.write, local, _batch(local, spans, via, stream, notify))
 
     def start_read(
         self, local: Region, spans: Spans | None = None, *, via: Transport = "auto", stream: CudaStream | None = None
     ) -> Transfer:
         """Read in the background. `spans` can be reused at once."""
-        transfer = Transfer(self)
-        lib.read(self._handle, local._handle, _batch(local, spans, via, stream), transfer._op)
-        return transfer
+        return self._start(lib.read, local, _batch(local, spans, via, stream))
 
     def start_write(
         self,
@@ -82,8 +81,15 @@ class Remote(_calls.Object):
         stream: CudaStream | None = None,
     ) -> Transfer:
         """Write in the background. `spans` can be reused at once."""
+        return self._start(lib.write, local, _batch(local, spans, via, stream, notify))
+
+    def _run(self, move: Callable[..., None], local: Region, batch: Batch) -> Result:
+        batch.borrow_spans = True
+        return _calls.run(_result, move, self._handle, local._handle, batch)
+
+    def _start(self, move: Callable[..., None], local: Region, batch: Batch) -> Transfer:
         transfer = Transfer(self)
-        lib.write(self._handle, local._handle, _batch(local, spans, via, stream, notify), transfer._op)
+        move(self._handle, local._handle, batch, transfer._op)
         return transfer
 
 

@@ -51,7 +51,7 @@ static void transfer(void) {
 	OK(headrace_attach(finish(op).object, token, &op));
 	headrace_handle remote = finish(op).object;
 	headrace_span spans[] = {{0, 7, 3}, {5, 0, 2}};
-	headrace_batch batch = {spans, 2, NULL, 0, 0, HEADRACE_TCP, false};
+	headrace_batch batch = {spans, 2, NULL, 0, 0, HEADRACE_TCP, false, false};
 	OK(headrace_read(remote, local, &batch, &op));
 	headrace_result result = finish(op);
 	REQUIRE(result.bytes == 5 && result.transport == HEADRACE_TCP && strcmp(ours, "789--01---") == 0);
