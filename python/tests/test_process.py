@@ -1,14 +1,12 @@
 """The GIL, signals, fork and exit."""
 
-import os
 import signal
 import subprocess
-import threading
 
 import pytest
 
 import headrace
-from support import eventually, stopped
+from support import ctrl_c, eventually, once_blocked, stopped
 
 OWNER = """
     engine = headrace.Engine("127.0.0.1:0")
@@ -31,7 +29,7 @@ def frozen(python, engine):
 
 def test_other_threads_run_during_a_transfer(engine, frozen):
     remote, child = frozen
-    threading.Timer(0.1, child.send_signal, [signal.SIGCONT]).start()
+    once_blocked(lambda: child.send_signal(signal.SIGCONT))
     assert remote.read(engine.alloc(32 << 20), via="tcp").bytes == 32 << 20
 
 
@@ -40,13 +38,8 @@ def test_ctrl_c_cancels(engine, frozen, background):
     remote, child = frozen
     local = engine.alloc(32 << 20)
     read = (lambda: remote.start_read(local, via="tcp").wait()) if background else lambda: remote.read(local, via="tcp")
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        with pytest.raises(KeyboardInterrupt):
-            read()
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with ctrl_c():
+        read()
     assert engine.stats()["failed_transfers"] == 1
     child.send_signal(signal.SIGCONT)
     remote.read(engine.alloc(32 << 20), via="tcp")

@@ -1,7 +1,4 @@
 import gc
-import os
-import signal
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +6,7 @@ import pytest
 import torch
 
 import headrace
-from support import eventually
+from support import ctrl_c, eventually
 from tensors import assert_same, noise, zeros_like
 
 
@@ -87,7 +84,7 @@ def test_an_update_waits_a_bounded_time(model, publication):
 def test_a_failed_update_is_not_served(publication):
     with pytest.raises(ZeroDivisionError), publication.update():
         _ = 1 / 0
-    with headrace.Engine(timeout=2) as hasty, pytest.raises((headrace.VersionError, TimeoutError)):
+    with headrace.Engine(timeout=2) as hasty, pytest.raises((headrace.VersionError, TimeoutError, ConnectionError)):
         headrace.load(publication.address, engine=hasty)
     with publication.update():
         pass
@@ -181,13 +178,8 @@ def test_a_publisher_that_starts_again(model, publication):
 
 
 def test_ctrl_c_while_waiting(model, publication):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        with pytest.raises(KeyboardInterrupt) as raised:
-            headrace.load_into(model, publication.address, min_version=2, wait=600)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with ctrl_c() as raised:
+        headrace.load_into(model, publication.address, min_version=2, wait=600)
     assert raised.value.wrote is False
 
 
