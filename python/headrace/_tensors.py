@@ -43,10 +43,12 @@ def from_torch(name: str, tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
 
 
 def by_name(tensors: Tensors) -> Mapping[str, torch.Tensor]:
-    """For a module, they are the tensors of its state dict."""
+    """For a module, they are the tensors of its state dict, but for extra state, which is made on demand."""
     if isinstance(tensors, torch.nn.Module):
         return {
-            name: value for name, value in tensors.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)
+            name: value
+            for name, value in tensors.state_dict(keep_vars=True).items()
+            if isinstance(value, torch.Tensor) and name.rpartition(".")[2] != "_extra_state"
         }
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a module or a mapping of names to tensors, not {type(tensors).__name__}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import itertools
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 
@@ -49,6 +50,7 @@ class Publication(_calls.Object):
         metadata: Mapping[str, str] | None,
     ) -> None:
         self._tensors = tensors
+        self._in_block, self._begun = threading.Lock(), False
         offer, self._places = self._offer(version, metadata)
         # This also keeps the publication alive.
         self._cookie = _events.lend(self._check)
@@ -76,20 +78,30 @@ class Publication(_calls.Object):
         """
         if version is not None and version <= self.version:
             raise InvalidError(f"version {version} does not come after {self.version}")
-        self.begin_update(wait=wait)
-        yield
-        self.commit(version=version, metadata=metadata)
+        # Joining another's update would announce it half done.
+        if self._begun or not self._in_block.acquire(blocking=False):
+            raise InvalidError("another update is under way")
+        try:
+            self.begin_update(wait=wait)
+            yield
+            self.commit(version=version, metadata=metadata)
+        finally:
+            self._begun = False
+            self._in_block.release()
 
     def begin_update(self, *, wait: float = UPDATE_WAIT, let_go: bool = False) -> int:
         """Make new readers wait, give the others `wait` seconds to finish, and return how many were then cut off.
 
         With `let_go` the publication stops holding the tensors' memory, so that offloading frees it.
         """
-        return _calls.run(_calls.byte_count, lib.begin_update, self._handle, wait, let_go)
+        cut_off = _calls.run(_calls.byte_count, lib.begin_update, self._handle, wait, let_go)
+        self._begun = True
+        return cut_off
 
     def commit(self, *, version: int | None = None, metadata: Mapping[str, str] | None = None) -> int:
         """Announce the tensors as they are now, wherever they are, and return the version: by default the next."""
         lib.check_process()
+        self._begun = False
         offer, places = self._offer(version, metadata)
         # A waiting reader is checked the moment that the version is announced.
         before, self._places = self._places, places
@@ -132,7 +144,7 @@ class Publication(_calls.Object):
         return offer, _places(named)
 
     def _check(self) -> None:
-        """Runs on the events' thread, for each reader."""
+        """Runs on the events' thread, for each reader and around each read."""
         then, now = self._places, _places(_tensors.by_name(self._tensors))
         if now != then:
             name = next(name for name in then | now if then.get(name) != now.get(name))

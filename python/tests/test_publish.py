@@ -92,6 +92,34 @@ def test_a_failed_update_is_not_served(publication):
         assert checkpoint.version == 2
 
 
+def test_updates_do_not_overlap(publication):
+    with publication.update(), pytest.raises(headrace.InvalidError, match="under way"), publication.update():
+        pass
+    publication.begin_update()
+    with pytest.raises(headrace.InvalidError, match="under way"), publication.update():
+        pass
+    assert publication.commit() == 3
+
+
+def test_offloading_under_a_reader():
+    tensors = {str(i): torch.ones(2000) for i in range(4)}
+    with headrace.publish(tensors, listen="127.0.0.1:0") as publication:
+        batches = headrace.iterate(publication.address, batch_bytes=8000)
+        next(batches)
+        tensors["3"].untyped_storage().resize_(0)
+        with pytest.raises(headrace.ChangedError, match="outside an update"):
+            list(batches)
+
+
+def test_extra_state_is_left_out():
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return torch.zeros(3)
+
+    with headrace.publish(Scaled(2, 2), listen="127.0.0.1:0") as publication:
+        assert set(headrace.load(publication.address)) == {"weight", "bias"}
+
+
 def free(model):
     model[0].weight.untyped_storage().resize_(0)
 
