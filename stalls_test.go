@@ -76,8 +76,12 @@ type gatedSet struct {
 func (p *pair) gated(size int64) (*gatedSet, *headrace.Remote) {
 	set := &gatedSet{storeFiles: storeFiles{new(store)}, gate: make(chan struct{})}
 	check(p, set.createFiles("", []int64{0, size}))
-	p.Cleanup(set.discard)
-	return set, p.attach(must(p.owner.RegisterFiles(set))(p))
+	region := must(p.owner.RegisterFiles(set))(p)
+	p.Cleanup(func() {
+		check(p, region.Close())
+		set.discard()
+	})
+	return set, p.attach(region)
 }
 
 func (s *gatedSet) Acquire(offset int64) (headrace.Extent, error) {

@@ -86,7 +86,7 @@ func (s *servedFiles) read(ctx context.Context, version Version, l *load) error 
 // finish lets go of the offer, which the server counts as a pull that succeeded.
 func (s *servedFiles) finish() {
 	if s.current != nil {
-		s.current.acknowledge()
+		s.current.sendReceipt()
 		s.drop()
 	}
 }

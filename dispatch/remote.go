@@ -22,6 +22,8 @@ const (
 	// regainPause keeps a source that takes connections and drops them from
 	// being hammered.
 	regainPause = 100 * time.Millisecond
+	// receiptWait bounds what a pull that is done gives to the server's counters.
+	receiptWait = 5 * time.Second
 )
 
 // A remoteOrigin is a server, through however many connections it takes.
@@ -150,8 +152,14 @@ func (r *remoteOffer) Listing() *manifest.Listing { return r.listing }
 func (r *remoteOffer) Version() string            { return r.manifest.Version() }
 func (r *remoteOffer) lookahead() int             { return remoteLookahead }
 
+func (r *remoteOffer) sendReceipt() { _, _ = io.WriteString(r.stream, manifest.Receipt) }
+
+// acknowledge waits for the server to end the stream, or the end of the connection
+// could cut the receipt off.
 func (r *remoteOffer) acknowledge() {
-	_, _ = io.WriteString(r.stream, manifest.Receipt)
+	defer time.AfterFunc(min(r.Timeout, receiptWait), func() { _ = r.stream.Close() }).Stop()
+	r.sendReceipt()
+	_, _ = io.Copy(io.Discard, r.stream)
 }
 
 func (r *remoteOffer) Close() {
