@@ -3,6 +3,7 @@ package main
 import (
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -97,12 +98,18 @@ func TestTheEngineLinksNoneOfTheCommandsLibraries(t *testing.T) {
 }
 
 func TestManualHasEveryOption(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/command.md")
+	var manual []byte
+	pages, err := filepath.Glob("../../docs/*.md")
 	check(t, err)
+	for _, page := range pages {
+		text, err := os.ReadFile(page)
+		check(t, err)
+		manual = append(manual, text...)
+	}
 	for _, cmd := range newRoot().Commands() {
 		cmd.Flags().VisitAll(func(flag *pflag.Flag) {
 			if !strings.Contains(string(manual), "--"+flag.Name) {
-				t.Errorf("docs/command.md lacks %s --%s", cmd.Name(), flag.Name)
+				t.Errorf("docs/ lacks %s --%s", cmd.Name(), flag.Name)
 			}
 		})
 	}
