@@ -32,7 +32,8 @@ class GoBuildHook(BuildHookInterface):  # type: ignore[type-arg]
         build_data["shared_scripts"][str(command)] = "headrace"
         if not editable:
             build_data["force_include"][str(library)] = "headrace/libheadrace.so"
-            build_data["force_include"]["cmd/libheadrace/headrace.h"] = "headrace/headrace.h"
+            for header in Path(self.root, "cmd/libheadrace").glob("headrace*.h"):
+                build_data["force_include"][str(header)] = f"headrace/{header.name}"
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{_platform_tag()}"
 

@@ -35,6 +35,7 @@ else:
     # These need torch, which the engine does not.
     _MODULES = {
         "checkpoint": ("Checkpoint", "Loaded", "Slice", "TensorInfo"),
+        "group": ("Group",),
         "loading": ("iterate", "load", "load_into"),
         "publishing": ("Publication", "publish"),
     }
@@ -56,6 +57,7 @@ __all__ = [
     "Export",
     "ExportClosedError",
     "ForkError",
+    "Group",
     "InvalidError",
     "KeyMismatchError",
     "Loaded",
