@@ -125,6 +125,9 @@ func Open(ctx context.Context, engine *headrace.Engine, source Source, opts Open
 
 func newLibrary(ctx context.Context, p *pull, engine *headrace.Engine, source Source) (library, error) {
 	source, index := source.splitIndex()
+	if upstream, err := source.upstreamLibrary(ctx, p, engine, index); upstream != nil || err != nil {
+		return upstream, err
+	}
 	if source.IsLocal() {
 		return &localLibrary{localOrigin: localOrigin{p, source}, engine: engine, index: index}, nil
 	}

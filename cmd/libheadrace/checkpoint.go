@@ -42,6 +42,7 @@ func wantOf(want C.headrace_want) dispatch.Want {
 
 //export headrace_open
 func headrace_open(h handle, text *C.const_char, options *C.const_open_options, op *handle) *C.headrace_error {
+	followEnvironment() // the Hub and S3 have their settings there, even with the caller's engine
 	source, err := dispatch.ParseSource(C.GoString(text))
 	if err != nil {
 		return fail(invalidError{err})
