@@ -104,7 +104,8 @@ type cDevice struct {
 
 type cContext struct {
 	_           structs.HostLayout
-	_           [12]uintptr
+	device      uintptr `c:"device"`
+	_           [11]uintptr
 	pollCQ      uintptr `c:"ops.poll_cq"`
 	reqNotifyCQ uintptr `c:"ops.req_notify_cq"`
 	_           [12]uintptr

@@ -12,7 +12,7 @@ import (
 
 func compile(source string) (string, error) {
 	cc := exec.Command("cc", "-fsyntax-only", "-x", "c", "-")
-	cc.Stdin = strings.NewReader("#include <stddef.h>\n#include <infiniband/verbs.h>\n" + source)
+	cc.Stdin = strings.NewReader("#include <stddef.h>\n#include <infiniband/verbs.h>\n#include <infiniband/mlx5dv.h>\n" + source)
 	output, err := cc.CombinedOutput()
 	return string(output), err
 }
@@ -51,6 +51,12 @@ func TestMirrorsMatchTheHeader(t *testing.T) {
 		{"ibv_sge", whole, cSGE{}},
 		{"ibv_send_wr", whole, cSendWR{}},
 		{"ibv_wc", whole, cCompletion{}},
+		{"ibv_qp_init_attr_ex", whole, cQPInitAttrEx{}},
+		{"ibv_qp_ex", prefix, cQPEx{}},
+		{"ibv_ah_attr", whole, cAHAttr{}},
+		{"ibv_srq_init_attr", whole, cSRQInitAttr{}},
+		{"mlx5dv_qp_init_attr", whole, cDVQPInitAttr{}},
+		{"mlx5dv_qp_ex", prefix, cDVQPEx{}},
 	} {
 		layout := reflect.TypeOf(mirror.value)
 		assert("sizeof(struct %s) %s %d", mirror.name, mirror.size, layout.Size())
@@ -81,8 +87,16 @@ func TestMirrorsMatchTheHeader(t *testing.T) {
 		"QP_RNR_RETRY": attrRNRRetry, "QP_RQ_PSN": attrRQPSN, "QP_MAX_QP_RD_ATOMIC": attrMaxRdAtomic,
 		"QP_MIN_RNR_TIMER": attrMinRNRTimer, "QP_SQ_PSN": attrSQPSN, "QP_MAX_DEST_RD_ATOMIC": attrMaxDestRdAtomic,
 		"QP_DEST_QPN": attrDestQPN, "QP_CAP": attrCap,
+		"QPT_DRIVER": qpTypeDriver, "QP_INIT_ATTR_PD": initPD, "QP_INIT_ATTR_SEND_OPS_FLAGS": initSendOps,
+		"QP_EX_WITH_RDMA_WRITE": withWrite, "QP_EX_WITH_RDMA_READ": withRead,
 	} {
 		assert("IBV_%s == %d", name, value)
+	}
+	for name, value := range map[string]any{
+		"QP_INIT_ATTR_MASK_QP_CREATE_FLAGS": dvCreateFlags, "QP_INIT_ATTR_MASK_DC": dvDC,
+		"QP_CREATE_DISABLE_SCATTER_TO_CQE": dvNoScatter, "DCTYPE_DCT": dvTarget, "DCTYPE_DCI": dvInitiator,
+	} {
+		assert("MLX5DV_%s == %d", name, value)
 	}
 	if output, err := compile(source.String()); err != nil {
 		t.Fatalf("%v\n%s", err, output)

@@ -31,6 +31,8 @@ type QP struct {
 	scratch *scratch
 	pinner  runtime.Pinner
 	chained int
+
+	dc *dcInitiator // nil on a reliable connection
 }
 
 // An Endpoint is what the other end must know of a queue pair.
@@ -49,6 +51,8 @@ type Route struct {
 	MTU      int
 	// ReadsIssued must not exceed the other end's ReadsServed.
 	ReadsIssued, ReadsServed uint8
+	// OneWay denies the other end all access to this end's memory.
+	OneWay bool
 }
 
 // Tuning holds the settings of a connection that are the operator's to choose.
@@ -62,7 +66,19 @@ type Tuning struct {
 }
 
 // NewQP makes a queue pair that can have depth requests under way.
-func (d *Device) NewQP(depth int) (_ *QP, err error) {
+func (d *Device) NewQP(depth int) (*QP, error) {
+	return d.newQP(depth, func(q *QP) (err error) {
+		attr := cQPInitAttr{
+			kind: qpTypeRC, sendCQ: addressOf(q.cq), recvCQ: addressOf(q.cq),
+			sendRequests: uint32(depth), sendSGEs: 1, recvRequests: 1, recvSGEs: 1,
+		}
+		q.qp, err = create[cQP]("ibv_create_qp", lib.createQP, addressOf(d.pd), uintptr(unsafe.Pointer(&attr)))
+		return err
+	})
+}
+
+// newQP makes the completion queue, on which finish makes a queue pair of some kind.
+func (d *Device) newQP(depth int, finish func(*QP) error) (_ *QP, err error) {
 	q := &QP{device: d, psn: rand.Uint32N(1 << 24), scratch: new(scratch)}
 	q.pinner.Pin(q.scratch)
 	defer func() {
@@ -82,11 +98,7 @@ func (d *Device) NewQP(depth int) (_ *QP, err error) {
 	if q.cq, err = create[cOpaque]("ibv_create_cq", lib.createCQ, addressOf(d.context), uintptr(depth), 0, addressOf(q.channel), uintptr(vector)); err != nil {
 		return nil, err
 	}
-	attr := cQPInitAttr{
-		kind: qpTypeRC, sendCQ: addressOf(q.cq), recvCQ: addressOf(q.cq),
-		sendRequests: uint32(depth), sendSGEs: 1, recvRequests: 1, recvSGEs: 1,
-	}
-	if q.qp, err = create[cQP]("ibv_create_qp", lib.createQP, addressOf(d.pd), uintptr(unsafe.Pointer(&attr))); err != nil {
+	if err = finish(q); err != nil {
 		return nil, err
 	}
 	return q, nil
@@ -119,6 +131,9 @@ func (q *QP) attributes(peer Endpoint, route Route, tuning Tuning) cQPAttr {
 		timeout: tuning.AckTimeout, retryCount: tuning.RetryCount,
 		minRNRTimer: 0, rnrRetry: 0, // required, but one-sided requests never wait for a receiver
 	}
+	if route.OneWay {
+		attr.access = 0
+	}
 	if route.Global {
 		attr.isGlobal, attr.dgid, attr.sgidIndex = 1, route.PeerGID.As16(), route.GIDIndex
 		attr.hopLimit, attr.trafficClass = tuning.HopLimit, tuning.TrafficClass
@@ -129,17 +144,20 @@ func (q *QP) attributes(peer Endpoint, route Route, tuning Tuning) cQPAttr {
 // Connect makes the queue pair ready to send. What it sends before the other
 // end has connected too is lost, and costs a timeout.
 func (q *QP) Connect(peer Endpoint, route Route, tuning Tuning) error {
-	attr := q.attributes(peer, route, tuning)
-	for _, step := range []struct {
-		name        string
-		state, mask uint32
-	}{
-		{"ibv_modify_qp to INIT", stateInit, attrAccessFlags | attrPKeyIndex | attrPort},
-		{"ibv_modify_qp to RTR", stateRTR, attrAV | attrPathMTU | attrDestQPN | attrRQPSN | attrMaxDestRdAtomic | attrMinRNRTimer},
-		{"ibv_modify_qp to RTS", stateRTS, attrSQPSN | attrMaxRdAtomic | attrTimeout | attrRetryCount | attrRNRRetry},
-	} {
-		attr.state = step.state
-		if err := call(step.name, lib.modifyQP, addressOf(q.qp), uintptr(unsafe.Pointer(&attr)), uintptr(attrState|step.mask)); err != nil {
+	return q.raise(q.attributes(peer, route, tuning),
+		attrAccessFlags|attrPKeyIndex|attrPort,
+		attrAV|attrPathMTU|attrDestQPN|attrRQPSN|attrMaxDestRdAtomic|attrMinRNRTimer,
+		attrsToSend)
+}
+
+const attrsToSend = attrSQPSN | attrMaxRdAtomic | attrTimeout | attrRetryCount | attrRNRRetry
+
+// raise takes the queue pair through INIT, RTR and RTS, as far as there are masks.
+func (q *QP) raise(attr cQPAttr, masks ...uintptr) error {
+	for i, mask := range masks {
+		attr.state = [...]uint32{stateInit, stateRTR, stateRTS}[i]
+		name := "ibv_modify_qp to " + [...]string{"INIT", "RTR", "RTS"}[i]
+		if err := call(name, lib.modifyQP, addressOf(q.qp), uintptr(unsafe.Pointer(&attr)), attrState|mask); err != nil {
 			return err
 		}
 	}
@@ -174,6 +192,9 @@ func (q *QP) Close() error {
 	var err error
 	if q.qp != nil {
 		err = call("ibv_destroy_qp", lib.destroyQP, addressOf(q.qp))
+	}
+	if q.dc != nil {
+		err = errors.Join(err, q.dc.forget())
 	}
 	if q.cq != nil {
 		// ibv_destroy_cq waits until every event has been acknowledged.

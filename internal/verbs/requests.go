@@ -73,7 +73,11 @@ func (q *QP) Add(r *Request) {
 func (q *QP) Post(id uint64) error {
 	last := &q.scratch.requests[q.chained-1]
 	last.id, last.next, last.flags = id, 0, sendSignaled
+	count := q.chained
 	q.chained = 0
+	if q.dc != nil {
+		return q.dc.post(q.scratch.requests[:count], q.scratch.sges[:count])
+	}
 	return check("ibv_post_send", q.invoke(q.device.context.postSend,
 		addressOf(q.qp), addressOf(&q.scratch.requests[0]), addressOf(&q.scratch.ignored[0])))
 }

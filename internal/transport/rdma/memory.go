@@ -114,6 +114,10 @@ type window struct {
 var windowBytes atomic.Int64
 
 func newWindow(d *device) (*window, error) {
+	return newWindowWith(d, verbs.LocalWrite|verbs.RemoteRead)
+}
+
+func newWindowWith(d *device, rights verbs.Access) (*window, error) {
 	size := int64(maxWindow)
 	for share := min(verbs.Lockable(), windowBudget-windowBytes.Load()) / windowShare; size > max(share, minWindow); {
 		size /= 2
@@ -123,7 +127,7 @@ func newWindow(d *device) (*window, error) {
 		if err != nil {
 			return nil, err
 		}
-		mr, err := d.Register(region.Bytes(), verbs.LocalWrite|verbs.RemoteRead, 0)
+		mr, err := d.Register(region.Bytes(), rights, 0)
 		if err == nil {
 			w := &window{region, mr, size}
 			windowBytes.Add(region.Size())

@@ -1,0 +1,6 @@
+//go:build !arm64
+
+package verbs
+
+// qpSize is that of struct ibv_qp, which holds a pthread mutex.
+const qpSize = 160
