@@ -1,0 +1,12 @@
+{{- if not .Values.keySecret }}
+{{- $name := include "headrace.keySecret" . }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "headrace.labels" . | nindent 4 }}
+data:
+  key: {{ lookup "v1" "Secret" .Release.Namespace $name | dig "data" "key" (randAlphaNum 48 | b64enc) | quote }}
+{{- end }}
