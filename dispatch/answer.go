@@ -9,7 +9,6 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
-	"github.com/headrace/headrace/dispatch/internal/tree"
 )
 
 const (
@@ -67,8 +66,8 @@ func (s *Server) answer(ctx context.Context, stream *headrace.Stream) {
 
 // showLife speaks only while work goes on, so that a hung disk times the puller out.
 func (s *Server) showLife(ctx context.Context, out *manifest.Writer, timeout time.Duration) {
-	for seen := s.hasher.Activity.Load(); sleep(ctx, max(timeout/signsPerTimeout, minSignInterval)) == nil; {
-		if now := s.hasher.Activity.Load(); now != seen {
+	for seen := s.stock.activity(); sleep(ctx, max(timeout/signsPerTimeout, minSignInterval)) == nil; {
+		if now := s.stock.activity(); now != seen {
 			seen = now
 			_ = out.Alive()
 		}
@@ -78,23 +77,11 @@ func (s *Server) showLife(ctx context.Context, out *manifest.Writer, timeout tim
 // offer sends the manifest, calls finish with the outcome, and holds the export
 // until ctx ends. It returns an error only if it does not get that far.
 func (s *Server) offer(ctx context.Context, request manifest.Request, out *manifest.Writer, finish func(error)) error {
-	whole, err := s.lister.Current(ctx)
+	taken, err := s.stock.take(ctx, request)
 	if err != nil {
 		return err
 	}
-	part, err := whole.Part(ctx, request.Subdir, request.Include, request.Exclude)
-	if err != nil {
-		return err
-	}
-	for _, offset := range request.Disputed {
-		if path, forgot := s.hasher.Recheck(ctx, part, offset); forgot {
-			s.logger.Warn("a file changed though its size and times did not, so the tree is hashed again", "file", path)
-		}
-	}
-	if _, err := s.hasher.CheckVersion(ctx, part, request.Expect); err != nil {
-		return err
-	}
-
+	part := taken.tree
 	files := part.Open()
 	defer files.Close()
 	region, err := s.engine.RegisterFiles(files)
@@ -110,20 +97,20 @@ func (s *Server) offer(ctx context.Context, request manifest.Request, out *manif
 	defer s.offers.Delete(export.Token())
 	// The export outlasts a failure too, so that the puller learns of that from
 	// the manifest, with its reason, and not from a read.
-	finish(s.sendManifest(ctx, part, export.Token(), out))
-	s.keepHashesOf(whole)
+	if finish(taken.sendManifest(ctx, export.Token(), out)); taken.sent != nil {
+		taken.sent()
+	}
 	<-ctx.Done()
 	return nil
 }
 
-func (s *Server) sendManifest(ctx context.Context, t *tree.Tree, token string, out *manifest.Writer) error {
-	if err := out.Listing(t.Listing, token); err != nil {
+func (l lot) sendManifest(ctx context.Context, token string, out *manifest.Writer) error {
+	if err := out.Listing(l.tree.Listing, token); err != nil {
 		return err
 	}
-	catalog := s.hasher.Catalog(t)
-	defer catalog.Close()
-	if err := catalog.Each(ctx, func(hashes []manifest.Hash) error { return out.Hashes(hashes, catalog.IsReady()) }); err != nil {
+	version, err := l.send(ctx, out)
+	if err != nil {
 		return err
 	}
-	return out.Seal(catalog.Version())
+	return out.Seal(version)
 }

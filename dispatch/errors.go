@@ -5,6 +5,7 @@ import (
 
 	"github.com/headrace/headrace/dispatch/internal/dirsink"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
+	"github.com/headrace/headrace/dispatch/internal/upstream"
 )
 
 // Errors to test for with errors.Is, besides the engine's and the system's.
@@ -14,6 +15,8 @@ var (
 	ErrChanged = manifest.ErrChanged
 	// ErrUnexpected means that the source does not have the version that was asked for.
 	ErrUnexpected = manifest.ErrUnexpected
+	// ErrCorrupt means that a file from the Hub or S3 does not have its checksum.
+	ErrCorrupt = upstream.ErrCorrupt
 	// ErrLive means that the source of a pull is a publisher.
 	ErrLive = manifest.ErrLive
 	// ErrPartlyWritten is part of the error of a Checkpoint.Read that may have

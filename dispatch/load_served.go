@@ -106,7 +106,7 @@ func (s *servedFiles) seal(ctx context.Context, expect string, disputed []int64)
 		all = append(all, next...)
 	}
 	if err == io.EOF { //nolint:errorlint // only a bare EOF is the seal
-		err = manifest.CheckVersion(offered.Version(), expect)
+		err = offered.listing.CheckVersion(offered.Version(), expect)
 	}
 	if err != nil {
 		offered.Close()

@@ -7,6 +7,8 @@ package dispatch
 import (
 	"fmt"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -36,19 +38,33 @@ type ServeOptions struct {
 	Filter Filter
 	// FollowLinks serves what links point to even outside the tree.
 	FollowLinks bool
-	// CacheDir keeps hashes across restarts. The default is headrace in the
-	// user's cache directory.
+	// CacheDir keeps hashes and downloads across restarts. The default is headrace
+	// in the user's cache directory.
 	CacheDir string
+	// Timeout is how long a download may go without progress; 0 means
+	// headrace.DefaultTimeout.
+	Timeout time.Duration
 	// Logger is silent if nil.
 	Logger *slog.Logger
+}
+
+func (o ServeOptions) cacheDir() (string, error) {
+	if o.CacheDir != "" {
+		return o.CacheDir, nil
+	}
+	user, err := os.UserCacheDir()
+	return filepath.Join(user, "headrace"), err
 }
 
 // PullOptions configures Pull. The zero value is ready for use.
 type PullOptions struct {
 	Filter Filter
-	// Expect is the only version id to take, or its first 12 or more digits.
+	// Expect is the only version id or Hub commit to take, or its first 12 or more digits.
 	Expect string
-	Stale  Stale
+	// HubCache makes dest a cache of the Hub's client, and adds the model to it. The
+	// source must be the Hub, or a server of it.
+	HubCache bool
+	Stale    Stale
 	// Chmod changes the modes that arrive, by the rules of rsync's --chmod:
 	// "a+rX" lets every user read, and "D755,F644" sets them outright.
 	Chmod string
@@ -110,7 +126,7 @@ func (o PullOptions) Validate() error {
 	case err != nil:
 		return err
 	case !expectPattern.MatchString(o.expected()):
-		return fmt.Errorf("%q is not a version id, which has 12 to 64 hexadecimal digits", o.Expect)
+		return fmt.Errorf("%q is not a version id or Hub commit, which has 12 to 64 hexadecimal digits", o.Expect)
 	case o.Stale < StaleRefuse || o.Stale > StaleKeep:
 		return fmt.Errorf("the choice for stale files is %v", o.Stale)
 	case o.Timeout < 0 || o.Wait < 0:

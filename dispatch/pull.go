@@ -11,7 +11,6 @@ import (
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/chmod"
 	"github.com/headrace/headrace/dispatch/internal/dirsink"
-	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
 )
 
@@ -22,10 +21,11 @@ const maxChanges = 3
 // A Result describes a pull that succeeded.
 type Result struct {
 	Version      string
+	Commit       string // of the Hub, if the files come from there
 	Files, Bytes int64
 	FetchedBytes int64 // moved in this run
 	Duration     time.Duration
-	Transport    string // shm, rdma, tcp, local, mixed, or none if nothing moved
+	Transport    string // shm, rdma, tcp, local, https, http, mixed, or none if nothing moved
 	Encrypted    bool   // bytes moved, and all of them under TLS
 	Sources      []SourceResult
 }
@@ -72,7 +72,7 @@ type pull struct {
 // If it fails or is cancelled, dest is as it was and the next call resumes; one
 // that fails within its commit leaves that for the next call to finish. Of
 // several pulls into one dest, one writes while the others wait.
-// engine may be nil if the source is local. There can be only one source.
+// engine may be nil unless the source is a peer. There can be only one source.
 func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest string, opts PullOptions) (Result, error) {
 	began := time.Now()
 	p, err := newPull(sources, dest, opts)
@@ -83,6 +83,9 @@ func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest s
 		return Result{}, err
 	}
 	source := sources[0]
+	if source.scheme != nil {
+		return p.pullUpstream(ctx, engine, source, began)
+	}
 	var from origin = &localOrigin{p, source}
 	if !source.IsLocal() {
 		if from, err = connect(ctx, p, engine, source); err != nil {
@@ -182,7 +185,7 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 	}
 	defer offered.Close()
 	listing := offered.Listing()
-	sink, err := dirsink.Open(ctx, p.dest, listing, p.sink)
+	sink, err := p.openSink(ctx, listing)
 	if err != nil {
 		return Result{}, err
 	}
@@ -194,7 +197,7 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 		Lookahead: offered.lookahead(), Counters: &p.Progress.counters,
 	})
 	if err == nil {
-		err = manifest.CheckVersion(offered.Version(), p.expected())
+		err = listing.CheckVersion(offered.Version(), p.expected())
 	}
 	if err == nil {
 		p.Progress.enter(PhaseCommitting)
@@ -204,7 +207,7 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 		return Result{}, sink.Explain(err)
 	}
 	offered.acknowledge()
-	return Result{Version: offered.Version(), Files: listing.Files, Bytes: listing.Bytes}, nil
+	return Result{Version: offered.Version(), Commit: listing.Commit(), Files: listing.Files, Bytes: listing.Bytes}, nil
 }
 
 // workers is twice the cores, so that one waits for the network or the disk

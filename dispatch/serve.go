@@ -2,13 +2,8 @@ package dispatch
 
 import (
 	"context"
-	"crypto/sha256"
-	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
-	"os"
-	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,12 +16,8 @@ import (
 const (
 	// streamName is the engine stream on which a puller asks for a manifest.
 	streamName = "dispatch"
-	// rehashPause spaces out attempts to hash a tree that is being written.
-	rehashPause = time.Second
 	// mendPause spaces out attempts to hash a tree that cannot be served.
 	mendPause = 5 * time.Second
-	// saveInterval bounds the hashing that a crash can waste.
-	saveInterval = 30 * time.Second
 )
 
 // A Server offers one tree or file to the peers of an engine.
@@ -34,20 +25,39 @@ type Server struct {
 	engine    *headrace.Engine
 	listeners listeners
 	logger    *slog.Logger
-	hasher    *tree.Hasher
-	lister    *tree.Lister
-	cachePath string // empty if hashes are not kept
+	stock     stock
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
-	progress  atomic.Pointer[ServeProgress]
 	ready     chan struct{}
 	readyErr  error
 	closed    atomic.Bool
 	offers    sync.Map // from the token of each export of files to its *tree.Tree
 	gatherers atomic.Int64
 	pulls     struct{ active, finished, failed atomic.Int64 }
+}
+
+// A stock is what a server offers.
+type stock interface {
+	// keep reads the whole tree, calls ready at least once, and then tries to mend
+	// what is wrong until ctx ends.
+	keep(ctx context.Context, ready func(error))
+	// take returns what a request selects, if that has the version it expects.
+	take(ctx context.Context, request manifest.Request) (lot, error)
+	progress() ServeProgress
+	// activity differs from call to call while work goes on.
+	activity() int64
+	close()
+}
+
+// A lot is the part of a stock that one pull gets.
+type lot struct {
+	tree *tree.Tree
+	// send writes the hashes in order, as their chunks become readable.
+	send func(ctx context.Context, out *manifest.Writer) (version string, _ error)
+	// sent, if not nil, is called when the puller has had all that it will get.
+	sent func()
 }
 
 // ServeStats counts pulls since the server started. A pull that lists the tree
@@ -65,45 +75,54 @@ type ServeProgress struct {
 	Files, Bytes, HashedBytes int64
 	Listed                    bool   // Files and Bytes are known
 	Version                   string // empty until all is hashed
+	// For a source that is downloaded, hashed bytes are those that Dir has so far.
+	Dir          string
+	FetchedBytes int64
+	Commit       string // of the Hub
 }
 
 // Serve returns as soon as pullers may connect, and hashes in the background.
-// Each pull gets the tree as it is when that pull starts. An engine can have one
-// server or publisher at a time.
-func Serve(engine *headrace.Engine, path string, opts ServeOptions) (*Server, error) {
-	filter, err := opts.Filter.compile()
-	if err != nil {
-		return nil, err
-	}
-	if path, err = tree.Check(path); err != nil {
-		return nil, err
-	}
-	listeners, err := listen(engine, gatherStream)
-	if err != nil {
-		return nil, fmt.Errorf("serve %q: %w", path, err)
-	}
-	s := &Server{engine: engine, listeners: listeners, logger: orSilent(opts.Logger), hasher: tree.NewHasher(true), ready: make(chan struct{})}
-	s.progress.Store(new(ServeProgress))
-	if s.cachePath, err = cachePath(opts, path); err != nil {
-		s.logger.Info("hashes will not be kept across restarts; set XDG_CACHE_HOME to a directory for them", "reason", err)
-	}
+// Each pull of a path gets the tree as it is when that pull starts. A source such
+// as hf://ORG/NAME is pinned once and downloaded into the cache directory, and
+// pullers follow the download. An engine can have one server or publisher at a time.
+func Serve(engine *headrace.Engine, source string, opts ServeOptions) (_ *Server, err error) {
 	ctx, stop := context.WithCancel(context.Background())
-	s.stop = stop
-	s.lister = tree.NewLister(ctx, path, scanOptions(filter, opts.FollowLinks, &s.hasher.Activity))
+	s := &Server{engine: engine, logger: orSilent(opts.Logger), stop: stop, ready: make(chan struct{})}
+	if s.stock, err = newStock(ctx, engine, source, opts); err != nil {
+		stop()
+		return nil, err
+	}
+	if s.listeners, err = listen(engine, gatherStream); err != nil {
+		stop()
+		s.stock.close()
+		return nil, fmt.Errorf("serve %q: %w", source, err)
+	}
+	s.listeners.accept(ctx, &s.running, s.answer, s.answerGather)
+	var first sync.Once
 	s.running.Go(func() {
-		s.loadHashes()
-		listeners.accept(ctx, &s.running, s.answer, s.answerGather)
-		s.readyErr = s.hashAll(ctx)
-		close(s.ready)
-		for err := s.readyErr; err != nil && sleep(ctx, mendPause) == nil; {
-			err = s.hashAll(ctx)
-		}
+		s.stock.keep(ctx, func(err error) {
+			first.Do(func() {
+				s.readyErr = err
+				close(s.ready)
+			})
+		})
 	})
 	return s, nil
 }
 
+func newStock(ctx context.Context, engine *headrace.Engine, text string, opts ServeOptions) (stock, error) {
+	source, err := ParseServed(text)
+	switch {
+	case err != nil:
+		return nil, err
+	case source.IsLocal():
+		return newTreeStock(ctx, text, opts)
+	}
+	return newUpstreamStock(engine, source, opts)
+}
+
 // Progress returns the current state.
-func (s *Server) Progress() ServeProgress { return *s.progress.Load() }
+func (s *Server) Progress() ServeProgress { return s.stock.progress() }
 
 // Stats returns the current counts.
 func (s *Server) Stats() ServeStats {
@@ -114,7 +133,7 @@ func (s *Server) Stats() ServeStats {
 // server is not closed.
 func (s *Server) IsReady() bool { return s.Progress().Version != "" && !s.closed.Load() }
 
-// Ready waits until the tree has been hashed once. If that failed, the server
+// Ready waits until the tree has been hashed, or downloaded, once. If that failed, the server
 // goes on, and tells each puller what is wrong until it has been mended.
 func (s *Server) Ready(ctx context.Context) error {
 	select {
@@ -130,87 +149,6 @@ func (s *Server) Close() error {
 	s.closed.Store(true)
 	s.stop()
 	s.running.Wait()
-	s.lister.Close()
-	s.saveHashes()
+	s.stock.close()
 	return s.listeners.close()
-}
-
-func (s *Server) hashAll(ctx context.Context) error {
-	for warned := false; ; warned = true {
-		err := s.hashOnce(ctx)
-		if !errors.Is(err, manifest.ErrChanged) && !errors.Is(err, tree.ErrUnfinished) {
-			return err
-		}
-		if !warned {
-			s.logger.Warn("waiting for the tree to stop changing", "reason", err)
-		}
-		if err := sleep(ctx, rehashPause); err != nil {
-			return err
-		}
-	}
-}
-
-func (s *Server) hashOnce(ctx context.Context) error {
-	t, err := s.lister.Current(ctx)
-	if err != nil {
-		return err
-	}
-	logOmitted(s.logger, t)
-	catalog := s.hasher.Catalog(t)
-	defer catalog.Close()
-	report := func(version string) {
-		s.progress.Store(&ServeProgress{t.Listing.Files, t.Listing.Bytes, catalog.HashedBytes(), true, version})
-	}
-	report("")
-	saved := time.Now()
-	err = catalog.Each(ctx, func([]manifest.Hash) error {
-		if report(""); time.Since(saved) > saveInterval {
-			s.saveHashes()
-			saved = time.Now()
-		}
-		return nil
-	})
-	if err == nil {
-		s.keepHashesOf(t)
-		report(catalog.Version())
-	}
-	return err
-}
-
-// cachePath names the file for the hashes of one served path and filter.
-func cachePath(opts ServeOptions, served string) (string, error) {
-	dir := opts.CacheDir
-	if dir == "" {
-		user, err := os.UserCacheDir()
-		if err != nil {
-			return "", err
-		}
-		dir = filepath.Join(user, "headrace")
-	}
-	if dir = filepath.Join(dir, "hashes"); tree.Contains(served, dir) {
-		return "", fmt.Errorf("%q is inside the served tree", dir)
-	}
-	name := sha256.Sum256(fmt.Appendf(nil, "%q %q", filepath.Clean(served), opts.Filter))
-	return filepath.Join(dir, fmt.Sprintf("%x", name[:16])), nil
-}
-
-func (s *Server) loadHashes() {
-	if err := s.hasher.Load(s.cachePath); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		s.logger.Warn("the kept hashes cannot be used, so the tree is hashed again", "file", s.cachePath, "error", err)
-	}
-}
-
-// keepHashesOf drops the hashes of files that have left the tree, and stores the rest.
-func (s *Server) keepHashesOf(t *tree.Tree) {
-	s.hasher.Retain(t)
-	s.saveHashes()
-}
-
-func (s *Server) saveHashes() {
-	if s.cachePath == "" {
-		return
-	}
-	if err := s.hasher.Save(s.cachePath); err != nil {
-		s.logger.Warn("the hashes could not be kept; set XDG_CACHE_HOME to a directory that can be written", "error", err)
-	}
 }

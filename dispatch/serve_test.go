@@ -168,8 +168,8 @@ func TestBadRequests(t *testing.T) {
 	s := serve(t, files{"w": "w"}.write(t))
 	peer := connect(t, overTCP(t), s.addr)
 	for request, word := range map[string]string{
-		"\x02": "same release", "\x01\xff\xff\x7f": "over the limit", "\x01\x00\xff\x7f": "over the limit",
-		"\x01\x00\x01\x01[\x00\x00\x00\x00": "not closed", "\x01\x02..\x00\x00\x00\x00\x00": "not in the served tree",
+		"\x01": "same release", "\x02\xff\xff\x7f": "over the limit", "\x02\x00\xff\x7f": "over the limit",
+		"\x02\x00\x01\x01[\x00\x00\x00\x00": "not closed", "\x02\x02..\x00\x00\x00\x00\x00": "not in the served tree",
 	} {
 		stream := openStream(t, peer)
 		_, err := io.WriteString(stream, request)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"os"
 	"path"
@@ -18,7 +19,8 @@ import (
 // A Source names a tree or a file to pull. ParseSource makes one.
 type Source struct {
 	text    string
-	address string // empty for a local path
+	address string  // of a peer
+	scheme  *scheme // of an upstream
 	subdir  string
 	// maybePath marks a host that could as well be a mistyped path.
 	maybePath bool
@@ -29,19 +31,21 @@ var (
 	hostNamePattern = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]*$`)
 )
 
-// ParseSource reads a local path, HOST[:PORT][/SUBDIR] or
-// headrace://HOST[:PORT][/SUBDIR]. Text that could be either a path or a host
+// ParseSource reads a local path, HOST[:PORT][/SUBDIR], headrace://HOST[:PORT][/SUBDIR]
+// or a URL such as hf://ORG/NAME[@REV]. Text that could be either a path or a host
 // is a path if that exists. A path that is missing is left for Pull to report.
 func ParseSource(text string) (Source, error) {
-	if scheme := schemePattern.FindStringSubmatch(strings.TrimSpace(text)); scheme != nil {
-		switch strings.ToLower(scheme[1]) {
-		case "headrace":
-			return parseRemote(text, strings.TrimSpace(text)[len(scheme[0]):])
-		case "hf", "s3":
-			return Source{}, fmt.Errorf("source %q: this version cannot read %s sources; download the files and name their directory", text, scheme[0])
-		default:
-			return Source{}, fmt.Errorf("source %q: %s is not known; give a path or HOST[:PORT][/SUBDIR]", text, scheme[0])
+	if prefix := schemePattern.FindStringSubmatch(strings.TrimSpace(text)); prefix != nil {
+		name := strings.ToLower(prefix[1])
+		source := Source{text: strings.TrimSpace(text), scheme: schemes[name]}
+		if name == "headrace" {
+			return parseRemote(text, source.rest())
+		} else if source.scheme == nil {
+			return Source{}, fmt.Errorf("source %q: %s is not known; give a path, HOST[:PORT][/SUBDIR] or a URL with %s", text, prefix[0], schemeList())
+		} else if err := source.scheme.check(source.rest()); err != nil {
+			return Source{}, fmt.Errorf("source %q: %w", text, err)
 		}
+		return source, nil
 	}
 	if strings.TrimSpace(text) == "" {
 		return Source{}, errors.New("the source is empty; give a path or HOST[:PORT][/SUBDIR]")
@@ -61,6 +65,26 @@ func ParseSource(text string) (Source, error) {
 	return source, err
 }
 
+// ParseServed reads what Serve takes: a local path, or a URL such as hf://ORG/NAME[@REV].
+func ParseServed(text string) (Source, error) {
+	if text != "" && !schemePattern.MatchString(strings.TrimSpace(text)) {
+		return Source{text: text}, nil
+	}
+	source, err := ParseSource(text)
+	if source.IsPeer() {
+		return Source{}, fmt.Errorf("source %q: another server cannot be served; pull from it, and serve the copy", text)
+	}
+	return source, err
+}
+
+func schemeList() string { return strings.Join(slices.Sorted(maps.Keys(schemes)), ":// or ") + "://" }
+
+// rest returns what follows the scheme.
+func (s Source) rest() string {
+	_, rest, _ := strings.Cut(s.text, "://")
+	return rest
+}
+
 func parseRemote(text, rest string) (Source, error) {
 	host, subdir, _ := strings.Cut(rest, "/")
 	address, err := headrace.ParseAddress(host)
@@ -74,7 +98,10 @@ func parseRemote(text, rest string) (Source, error) {
 }
 
 // IsLocal reports whether the source is a path on this machine, and so needs no engine.
-func (s Source) IsLocal() bool { return s.address == "" }
+func (s Source) IsLocal() bool { return !s.IsPeer() && s.scheme == nil }
+
+// IsPeer reports whether the source is another engine, and so needs the cluster key.
+func (s Source) IsPeer() bool { return s.address != "" }
 
 // String returns the text that was parsed.
 func (s Source) String() string { return s.text }
@@ -83,10 +110,10 @@ func (s Source) String() string { return s.text }
 // a checkpoint, and any other source as it is.
 func (s Source) splitIndex() (_ Source, index string) {
 	name := &s.subdir
-	if s.IsLocal() {
+	if !s.IsPeer() {
 		name = &s.text
 	}
-	if !safetensors.IsIndex(*name) {
+	if !safetensors.IsIndex(*name) || s.scheme == schemes["hf"] { // which names no file
 		return s, ""
 	}
 	if *name, index = path.Split(*name); s.IsLocal() && *name == "" {

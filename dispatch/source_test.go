@@ -30,7 +30,7 @@ func TestParseSource(t *testing.T) {
 		}
 	}
 	for text, word := range map[string]string{
-		"": "empty", "http://x": "not known", "hf://org/name": "cannot read", "host:1/a/../b": `".."`, "host:99999": "port", "headrace://": "source",
+		"": "empty", "http://x": "not known", "hf://org/name/file": "ORG/NAME", "host:1/a/../b": `".."`, "host:99999": "port", "headrace://": "source",
 	} {
 		if _, err := ParseSource(text); err == nil || !strings.Contains(err.Error(), word) {
 			t.Errorf("%q: got %v, want an error with %q", text, err, word)
@@ -39,7 +39,7 @@ func TestParseSource(t *testing.T) {
 }
 
 func FuzzParseSource(f *testing.F) {
-	for _, seed := range []string{"host", "host:1/a/b", "headrace://[::1]:5/x", "./x", "s3://b", "a/../b", ":"} {
+	for _, seed := range []string{"host", "host:1/a/b", "headrace://[::1]:5/x", "./x", "s3://b", "hf://a/b@c", "a/../b", ":"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
@@ -47,7 +47,7 @@ func FuzzParseSource(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if source.String() != text || path.IsAbs(source.subdir) || slices.Contains(strings.Split(source.subdir, "/"), "..") {
+		if strings.TrimSpace(source.String()) != strings.TrimSpace(text) || path.IsAbs(source.subdir) || slices.Contains(strings.Split(source.subdir, "/"), "..") {
 			t.Fatalf("%q became %#v", text, source)
 		}
 	})

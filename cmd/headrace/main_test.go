@@ -23,7 +23,9 @@ func TestWrongCalls(t *testing.T) {
 		"completion tcsh":                         `there is no command "tcsh"`,
 		"version 2":                               `version takes no arguments`,
 		"serve":                                   `serve takes one SOURCE`,
-		"serve hf://org/name":                     `serve takes a local directory or file`,
+		"serve headrace://gpu-01":                 `another server cannot be served`,
+		"serve hf://org/name/file":                `more than ORG/NAME`,
+		"pull hf://org/name@ b":                   `is not a branch, tag or commit`,
 		"serve ./a --listen 70000":                `--listen.* 0 to 65535`,
 		"serve ./a --advertise a/b":               `--advertise.* is not HOST`,
 		"pull ./a":                                `pull takes .*SOURCE and DEST`,
@@ -90,7 +92,7 @@ func TestCompletionInBash(t *testing.T) {
 
 func TestTheEngineLinksNoneOfTheCommandsLibraries(t *testing.T) {
 	t.Parallel()
-	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "../..", "../../dispatch").Output()
+	linked, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "../..").Output()
 	check(t, err)
 	if found := regexp.MustCompile(`(?m)^(net/http|.*/(prometheus|protobuf|spf13|mpb)/.*)$`).FindAll(linked, -1); found != nil {
 		t.Errorf("it links %q", found)

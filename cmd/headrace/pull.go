@@ -11,6 +11,7 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/hub"
 )
 
 func pullCommand() *cobra.Command {
@@ -18,24 +19,30 @@ func pullCommand() *cobra.Command {
 	var opts dispatch.PullOptions
 	cmd := &cobra.Command{
 		Use:   "pull SOURCE DEST",
-		Short: "Make DEST a verified copy of a served or local tree",
+		Short: "Make DEST a verified copy of a served or local tree, or of a model of the Hub",
 		Long: `Make DEST a verified copy of a served or local tree, moving only what it lacks.
 
-A SOURCE is HOST[:PORT][/SUBDIR], or a local directory or file. Text that could
-be either is a path if it exists; headrace://HOST is always a host. A pull that
-was stopped resumes.`,
+A SOURCE is HOST[:PORT][/SUBDIR], hf://ORG/NAME[@REV], or a local directory or
+file. Text that could be either a host or a path is a path if it exists;
+headrace://HOST is always a host. A pull that was stopped resumes.`,
 		Example: "  headrace pull gpu-01 ./llama\n  headrace pull '[fd00::1]:9000/tokenizer' ./tokenizer --transport rdma --wait 2m",
-		Args:    takes(2, 2, "one SOURCE and DEST"),
 	}
 	dialOptions(cmd, &config, &opts.Wait)
 	treeOptions(cmd, &opts.Filter, &opts.FollowLinks)
-	cmd.Flags().StringVar(&opts.Expect, "expect", "", "take only the version with this `ID`")
+	cmd.Flags().StringVar(&opts.Expect, "expect", "", "take only the version or Hub commit with this `ID`")
+	cmd.Flags().BoolVar(&opts.HubCache, "hub-cache", false, "write the layout of the Hub's cache; DEST, if it is left out, is the one that from_pretrained reads")
 	choice(cmd, &opts.Stale, "stale", "delete|keep", "", "what to do with files that an earlier pull wrote and the source lacks")
 	cmd.Flags().StringVar(&opts.Chmod, "chmod", "", "change the modes that arrive by `RULES` such as a+rX or D755,F644")
 	cmd.Flags().Bool("direct", false, "use only the named sources and relay to nobody, as every pull does")
 	asJSON := jsonOption(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if cache := hub.DefaultCache(); opts.HubCache && len(args) == 1 && cache != "" {
+			args = append(args, string(cache))
+		}
+		if err := takes(2, 2, "one SOURCE and DEST")(cmd, args); err != nil {
+			return usageError{err}
+		}
 		dest := args[len(args)-1]
 		if dest == "" {
 			return usagef("DEST is empty")
@@ -73,6 +80,9 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 	// A local copy needs no engine, and so no key.
 	var engine *headrace.Engine
 	if slices.ContainsFunc(sources, func(s dispatch.Source) bool { return !s.IsLocal() }) {
+		if !slices.ContainsFunc(sources, dispatch.Source.IsPeer) {
+			config.Key = headrace.NewKey() // nobody will ask for it, and the user may have none
+		}
 		if engine, err = headrace.New(config); err != nil {
 			return result, err
 		}
@@ -91,13 +101,21 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 	return result, err
 }
 
+func formatVersion(commit, version string) string {
+	if commit == "" {
+		return "version " + version
+	}
+	return "commit " + commit + ", version " + version
+}
+
 func describePull(r dispatch.Result) string {
+	version := formatVersion(r.Commit, r.Version)
 	tree := fmt.Sprintf("%s, %s", formatFiles(r.Files), formatSize(r.Bytes))
 	if r.Bytes == 0 { // that nothing moved does not mean that nothing was made
-		return fmt.Sprintf("Pulled %s; version %s", tree, r.Version)
+		return fmt.Sprintf("Pulled %s; %s", tree, version)
 	}
 	if r.FetchedBytes == 0 {
-		return fmt.Sprintf("Up to date: %s, nothing to move; version %s", tree, r.Version)
+		return fmt.Sprintf("Up to date: %s, nothing to move; %s", tree, version)
 	}
 	if r.FetchedBytes != r.Bytes {
 		tree += fmt.Sprintf(" (%s moved)", formatSize(r.FetchedBytes))
@@ -106,12 +124,13 @@ func describePull(r dispatch.Result) string {
 	if r.Transport == "local" {
 		path = "by local copy"
 	}
-	return fmt.Sprintf("Pulled %s in %.2f s at %s %s; version %s",
-		tree, r.Duration.Seconds(), formatRate(float64(r.FetchedBytes)/r.Duration.Seconds()), path, r.Version)
+	return fmt.Sprintf("Pulled %s in %.2f s at %s %s; %s",
+		tree, r.Duration.Seconds(), formatRate(float64(r.FetchedBytes)/r.Duration.Seconds()), path, version)
 }
 
 type pullRecord struct {
 	Version      string         `json:"version"`
+	Commit       string         `json:"commit,omitempty"`
 	Files        int64          `json:"files"`
 	Bytes        int64          `json:"bytes"`
 	FetchedBytes int64          `json:"fetched_bytes"`
@@ -131,5 +150,5 @@ func newPullRecord(r dispatch.Result) pullRecord {
 	for i, source := range r.Sources {
 		sources[i] = sourceRecord(source)
 	}
-	return pullRecord{r.Version, r.Files, r.Bytes, r.FetchedBytes, r.Duration.Seconds(), r.Transport, r.Encrypted, sources}
+	return pullRecord{r.Version, r.Commit, r.Files, r.Bytes, r.FetchedBytes, r.Duration.Seconds(), r.Transport, r.Encrypted, sources}
 }

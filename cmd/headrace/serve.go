@@ -1,9 +1,9 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -18,32 +18,32 @@ func serveCommand() *cobra.Command {
 	var metricsAddress string
 	cmd := &cobra.Command{
 		Use:   "serve SOURCE",
-		Short: "Serve a directory or a file to holders of the key",
-		Long: `Serve a directory or a file to holders of the key, until interrupted.
+		Short: "Serve a directory, a file or a model of the Hub to holders of the key",
+		Long: `Serve a directory, a file or hf://ORG/NAME[@REV] to holders of the key, until interrupted.
 
 It listens at once and prints the command that pulls from it. Files are hashed
-while they are served, and the hashes are kept in the user's cache directory.`,
-		Example: "  headrace serve ./llama\n  headrace serve ./llama --listen 10.0.0.1:9000 --exclude '*.bin'",
+while they are served, and the hashes are kept in the cache directory. A model is
+downloaded there once, and pullers get each chunk as soon as it has arrived.`,
+		Example: "  headrace serve ./llama\n  headrace serve ./llama --listen 10.0.0.1:9000 --exclude '*.bin'\n  headrace serve hf://openai-community/gpt2 --include '*.safetensors' --include '*.json'",
 		Args:    takes(1, 1, "one SOURCE"),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if args[0] == "" || strings.Contains(args[0], "://") {
-				return usagef("serve takes a local directory or file, not %q", args[0])
-			}
-			if err := opts.Filter.Validate(); err != nil {
+			source, err := dispatch.ParseServed(args[0])
+			if err = cmp.Or(err, opts.Filter.Validate()); err != nil {
 				return usageError{err}
 			}
-			opts.Logger = config.Logger
-			return serve(cmd.Context(), config, args[0], opts, metricsAddress)
+			opts.Timeout, opts.Logger = config.Timeout, config.Logger
+			return serve(cmd.Context(), config, source, opts, metricsAddress)
 		},
 	}
 	engineOptions(cmd, &config)
 	listenOptions(cmd, &config, defaultListen, "where to listen; port 0 takes a free one")
 	treeOptions(cmd, &opts.Filter, &opts.FollowLinks)
+	cmd.Flags().StringVar(&opts.CacheDir, "cache-dir", "", "keep hashes and downloads in `DIR` (default headrace in the user's cache directory)")
 	option(cmd, &metricsAddress, parseMetrics, "metrics", "HOST:PORT", "", "where to answer /metrics and /ready over HTTP (default nowhere)")
 	return cmd
 }
 
-func serve(ctx context.Context, config headrace.Config, path string, opts dispatch.ServeOptions, metricsAddress string) (err error) {
+func serve(ctx context.Context, config headrace.Config, source dispatch.Source, opts dispatch.ServeOptions, metricsAddress string) (err error) {
 	var endpoint *metrics.Endpoint
 	if metricsAddress != "" {
 		if endpoint, err = metrics.Listen(metricsAddress, config.Logger); err != nil {
@@ -56,7 +56,7 @@ func serve(ctx context.Context, config headrace.Config, path string, opts dispat
 		return err
 	}
 	defer engine.Close()
-	server, err := dispatch.Serve(engine, path, opts)
+	server, err := dispatch.Serve(engine, source.String(), opts)
 	if err != nil {
 		return err
 	}
@@ -65,7 +65,7 @@ func serve(ctx context.Context, config headrace.Config, path string, opts dispat
 		endpoint.Start(engine, server)
 		logs.remark("Metrics are at http://%[1]s/metrics, and readiness at http://%[1]s/ready", endpoint.Addr())
 	}
-	logs.remark("Serving %s. On a machine with the same key, run:", path)
+	logs.remark("Serving %s. On a machine with the same key, run:", source)
 	if err := stdout.print("headrace pull %s DEST", shellWord(engine.Addr())); err != nil {
 		return err
 	}
@@ -74,6 +74,9 @@ func serve(ctx context.Context, config headrace.Config, path string, opts dispat
 		p := server.Progress()
 		if !p.Listed {
 			return status{doing: "listing"}
+		}
+		if !source.IsLocal() {
+			return status{"downloading", p.HashedBytes, p.Bytes, p.FetchedBytes}
 		}
 		return status{"hashing", p.HashedBytes, p.Bytes, p.HashedBytes}
 	}, func() error { return server.Ready(ctx) })
@@ -84,7 +87,11 @@ func serve(ctx context.Context, config headrace.Config, path string, opts dispat
 		return err
 	}
 	p := server.Progress()
-	logs.remark("Hashed %s, %s; version %s", formatFiles(p.Files), formatSize(p.Bytes), p.Version)
+	if source.IsLocal() {
+		logs.remark("Hashed %s, %s; version %s", formatFiles(p.Files), formatSize(p.Bytes), p.Version)
+	} else {
+		logs.remark("Verified %s, %s (%s downloaded) in %s; %s", formatFiles(p.Files), formatSize(p.Bytes), formatSize(p.FetchedBytes), p.Dir, formatVersion(p.Commit, p.Version))
+	}
 	<-ctx.Done()
 	return nil
 }

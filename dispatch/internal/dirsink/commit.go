@@ -33,7 +33,10 @@ func (s *Sink) Commit(version string) error {
 	case h.layout == newTree:
 		return s.commitNew()
 	case h.layout == oneFile:
+		defer h.carryLedger()
 		return s.fail("write", 1, s.commitFile())
+	case h.layout == inStore:
+		return s.commitStore()
 	case s.vouched && s.outdated:
 		return s.fail("pull into", 0, fmt.Errorf("%w: another pull wrote version %s", ErrAgain, s.recordedVersion))
 	}
@@ -73,6 +76,9 @@ func (s *Sink) commitNew() error {
 	err := fsys.Rename(h.state, h.stageName(), h.outer, h.name)
 	if fsys.IsOccupied(err) || errors.Is(err, unix.ENOTDIR) {
 		err = fmt.Errorf("%w: something else made it", ErrAgain)
+	}
+	if err == nil {
+		h.carryLedger()
 	}
 	if err == nil && root != t.root {
 		err = conformTo(&root, h.stage, newSyncer(h.stage, 1))

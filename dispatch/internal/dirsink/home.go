@@ -15,7 +15,7 @@ import (
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 )
 
-// A layout is one of the three ways in which a pull reaches its destination.
+// A layout is one of the ways in which a pull reaches its destination.
 type layout int
 
 const (
@@ -25,14 +25,16 @@ const (
 	existingTree
 	// oneFile has its state beside DEST, and is renamed out of its stage.
 	oneFile
+	// inStore is staged in DEST's state directory, and renamed into a Store.
+	inStore
 )
 
 // A home is a destination, locked, with a place to stage files.
 type home struct {
 	layout layout
 	path   string // of DEST, for messages
-	name   string // of DEST in outer; not for existingTree
-	outer  int    // DEST for existingTree, else the directory that holds it
+	name   string // of DEST in outer, unless holdsState
+	outer  int    // DEST if holdsState, else the directory that holds it
 	state  int
 	stage  int
 	lease  *lease.Lease
@@ -41,6 +43,9 @@ type home struct {
 	// justVerified means that another pull succeeded while this one waited for it.
 	justVerified bool
 }
+
+// holdsState reports whether the state is in DEST, and not beside it.
+func (h *home) holdsState() bool { return h.layout == existingTree || h.layout == inStore }
 
 func newHome(dest string) *home {
 	return &home{path: dest, outer: fsys.None, state: fsys.None, stage: fsys.None}
@@ -51,7 +56,7 @@ func openHome(ctx context.Context, dest, fileName string, opts Options) (h *home
 	before := lastVerified(dest)
 	waited, err := opts.await(ctx, func(waiter *lease.Waiter) error {
 		h = newHome(dest)
-		err := h.open(fileName, waiter)
+		err := h.open(fileName, opts.store != nil, waiter)
 		if err != nil {
 			h.close()
 		}
@@ -64,7 +69,14 @@ func openHome(ctx context.Context, dest, fileName string, opts Options) (h *home
 	return h, nil
 }
 
-func (h *home) open(fileName string, waiter *lease.Waiter) error {
+func (h *home) open(fileName string, hasStore bool, waiter *lease.Waiter) (err error) {
+	if hasStore {
+		h.layout = inStore
+		if h.outer, err = openOrMake(h.path); err != nil {
+			return err
+		}
+		return h.lock(waiter)
+	}
 	info, err := fsys.StatPath(h.path)
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return err

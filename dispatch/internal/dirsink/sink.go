@@ -37,6 +37,8 @@ type Options struct {
 	// OnWait is called when another pull holds the destination.
 	OnWait func()
 	Logger *slog.Logger
+
+	store *Store
 }
 
 // A finding is what was on the disk for an entry before the transfer.
@@ -97,7 +99,7 @@ func Open(ctx context.Context, dest string, listing *manifest.Listing, opts Opti
 	for i := range entries {
 		entries[i].Mode = opts.Chmod.Apply(entries[i].Mode, entries[i].IsDir)
 	}
-	if listing.Single {
+	if h.layout == oneFile {
 		entries = []manifest.Entry{entries[0], entries[1]}
 		entries[1].Name = h.name
 	}
@@ -134,7 +136,11 @@ func (s *Sink) prepare(ctx context.Context) (err error) {
 	if err := s.home.openStage(); err != nil {
 		return s.fail("pull into", 0, err)
 	}
-	if s.home.layout != newTree {
+	if s.home.layout == inStore {
+		if err := s.surveyStore(ctx); err != nil {
+			return err
+		}
+	} else if s.home.layout != newTree {
 		if err := s.survey(ctx, &names); err != nil {
 			return err
 		}

@@ -16,7 +16,7 @@ import (
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 )
 
-// Names in the state directory, besides the lease, the journal and the record.
+// Names in the state directory, besides the lease, the journal, the record and the ledger.
 //
 // A stage in use has the ID of its lease in its name, and a commit is a rename
 // from that name. Whoever takes the lease over renames the stage first, so the
@@ -64,7 +64,7 @@ func (o Options) await(ctx context.Context, try func(*lease.Waiter) error) (wait
 }
 
 func (h *home) stateName() string {
-	if h.layout == existingTree {
+	if h.holdsState() {
 		return manifest.StateDir
 	}
 	return partialName(h.name)
@@ -89,7 +89,7 @@ func (h *home) lock(waiter *lease.Waiter) error {
 
 func (h *home) openState() (err error) {
 	mode := uint32(0o700)
-	if h.layout == existingTree { // a server with another uid looks there for a journal
+	if h.holdsState() { // a server with another uid looks there for a journal
 		mode = 0o777
 	}
 	if err := fsys.Mkdir(h.outer, h.stateName(), mode); err != nil {
@@ -177,6 +177,7 @@ func (h *home) adopt(ctx context.Context, opts Options) error {
 			return err
 		}
 		_ = fsys.Rename(earlier.state, earlier.stageName(), h.state, h.stageName())
+		_ = fsys.Rename(earlier.state, ledgerFile, h.state, ledgerFile)
 		earlier.dropSalvage()
 		return fsys.RemoveAll(earlier.state, earlier.stageName())
 	})

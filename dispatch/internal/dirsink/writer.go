@@ -101,6 +101,10 @@ func (w *writer) openOld(index int32) int {
 	if w.found[index]&inDest == 0 {
 		return fsys.None
 	}
+	if w.home.layout == inStore {
+		fd, _ := w.openFinal(index)
+		return fd
+	}
 	dir, name := w.table.place(index)
 	fd, _ := w.dest.OpenFile(dir, name, unix.O_RDONLY, 0)
 	return fd

@@ -65,6 +65,8 @@ type Listing struct {
 	Files, Bytes int64
 	// Single means that the source is one file: entry 1, in a made-up root.
 	Single bool
+	// Hub is nil unless the files come from the Hub.
+	Hub *HubCommit
 }
 
 // Path returns the path of an entry from the root.

@@ -18,7 +18,7 @@ import (
 
 // The golden bytes follow docs/pull.md. To change them is to change FormatVersion.
 const (
-	goldenRequest = "\x01" + "\x03sub" + "\x01\x06*.json" + "\x02\x01a\x01b" + "\x02ab" + "\x80\x94\xeb\xdc\x03" + "\x01\x80\x80\x40"
+	goldenRequest = "\x02" + "\x03sub" + "\x01\x06*.json" + "\x02\x01a\x01b" + "\x02ab" + "\x80\x94\xeb\xdc\x03" + "\x01\x80\x80\x40"
 
 	goldenVersion = "da9151fd3e388a0c058225cfc4ccfba5554a47d0165caa4ed60a6921095bdc20"
 	hashOfA       = "\xa9\x6f\xaf\x70\x5a\xf1\x68\x34\xe6\xc6\x32\xb6\x1e\x96\x4e\x1f"
@@ -27,7 +27,7 @@ const (
 		"\x00\x00\x01\xed\x03\x02\x00\x00" +
 		"\x01\x01d\x01\xff\x07\x01\x00\x00" +
 		"\x01\x02\xff\n\x00\xa4\x03\x04\x07\x01" +
-		"\x03\x05empty\x00\x00\x00\x00\x00" +
+		"\x03\x05empty\x00\x00\x00\x00\x00" + "\x00" +
 		"\x03" + "\x01" + hashOfA +
 		"\x04" + "\x40" + goldenVersion
 )
@@ -133,9 +133,28 @@ func TestLimitsOfAListing(t *testing.T) {
 	}
 }
 
+func fromHub() *Listing {
+	l := sampleListing
+	l.Hub = &HubCommit{"org/name", "main", strings.Repeat("c", 40), "sub", []string{"", "", strings.Repeat("a", 64), strings.Repeat("b", 40)}}
+	return &l
+}
+
+func TestHubCommitTravels(t *testing.T) {
+	stream := encode(fromHub(), "token", []Hash{Sum([]byte("a"))})
+	if got, _, _, err := decode(stream); err != nil || !reflect.DeepEqual(got, fromHub()) || !strings.HasSuffix(stream, goldenVersion) {
+		t.Errorf("%q became %+v and %v", stream, got, err)
+	}
+	for _, digits := range []string{"aaa", "ccc"} {
+		if _, _, _, err := decode(strings.Replace(stream, digits, "../", 1)); !errors.Is(err, codec.ErrMalformed) {
+			t.Errorf("a path in place of a hash gave %v", err)
+		}
+	}
+}
+
 func FuzzStream(f *testing.F) {
 	f.Add(goldenStream)
 	f.Add("\x01\x03\x04gone")
+	f.Add(encode(fromHub(), "token", []Hash{{}}))
 	f.Fuzz(func(t *testing.T, stream string) {
 		listing, token, hashes, err := decode(stream)
 		if _, failure := errors.AsType[*Failure](err); err != nil && !failure && !errors.Is(err, codec.ErrMalformed) && !errors.Is(err, io.ErrUnexpectedEOF) {

@@ -11,7 +11,7 @@ import (
 )
 
 // FormatVersion is the version of the request and of the stream that answers it.
-const FormatVersion = 1
+const FormatVersion = 2
 
 const versionLength = 64
 

@@ -55,6 +55,7 @@ func (w *Writer) Listing(l *Listing, token string) error {
 		for i := range l.Entries {
 			EncodeEntry(w.e, int32(i), &l.Entries[i])
 		}
+		encodeHub(w.e, l)
 	})
 }
 
@@ -132,7 +133,7 @@ func (r *Reader) Listing() (*Listing, string, error) {
 	if count == 0 || single && listing.Files == 0 {
 		d.Fail("the listing is empty")
 	}
-	if d.Err() != nil {
+	if decodeHub(d, listing); d.Err() != nil {
 		return nil, "", d.Err()
 	}
 	r.digest = NewDigest(listing)

@@ -129,6 +129,9 @@ func (f Files) Release(extent headrace.Extent) {
 
 // open returns the very file that was listed, or fails.
 func (f Files) open(index int32) (int, error) {
+	if v := f.tree.virtual; v != nil {
+		return v.open(v.whole[index])
+	}
 	origin := &f.tree.origins[index]
 	cursor := f.tree.files.takeCursor(origin.dir)
 	fd, err := cursor.OpenFile(origin.dir, origin.name, unix.O_RDONLY, 0)

@@ -27,6 +27,7 @@ type Tree struct {
 	origins  []origin // one for each entry
 	listedAt time.Time
 	files    fileCache
+	virtual  *virtual // nil for a tree that was scanned
 
 	parts struct {
 		sync.Mutex
@@ -147,6 +148,9 @@ func (t *Tree) Select(ctx context.Context, subdir string, filter glob.Filter) (*
 	}
 	if part.Listing = builder.Listing(); part.Listing.Files == 0 && !filter.SelectsAll() {
 		return nil, ErrNothingSelected
+	}
+	if t.virtual != nil {
+		part.inherit(t, root, kept)
 	}
 	return part, nil
 }

@@ -1,0 +1,107 @@
+package dispatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"path"
+
+	"github.com/headrace/headrace/dispatch/internal/dirsink"
+	"github.com/headrace/headrace/dispatch/internal/manifest"
+	"github.com/headrace/headrace/dispatch/internal/upstream"
+	"github.com/headrace/headrace/hub"
+)
+
+func init() {
+	schemes["hf"] = &scheme{
+		check: func(rest string) error {
+			_, err := hub.ParseName(rest)
+			return err
+		},
+		open: openHub,
+	}
+}
+
+type hubSource struct {
+	*hub.Client
+	name   hub.Name
+	config hub.Config
+	used   func(transport string, encrypted bool)
+}
+
+func openHub(rest string, opts upstream.Options) (upstream.Source, error) {
+	name, err := hub.ParseName(rest)
+	if err != nil {
+		return nil, err
+	}
+	config, err := hub.ConfigFromEnvironment()
+	if err != nil {
+		return nil, err
+	}
+	config.Timeout, config.Wait, config.Logger = max(config.Timeout, opts.Timeout), opts.Wait, opts.Logger
+	client, err := hub.NewClient(config)
+	if err != nil {
+		return nil, err
+	}
+	return &hubSource{client, name, config, opts.Used}, nil
+}
+
+func (s *hubSource) List(ctx context.Context) (*upstream.Snapshot, error) {
+	pinned, err := s.Pin(ctx, s.name)
+	if err != nil {
+		return nil, err
+	}
+	snapshot := &upstream.Snapshot{
+		Name: "hf://" + s.name.Repo + "@" + pinned.Commit, Streams: hub.Connections,
+		Hub: &manifest.HubCommit{Repo: s.name.Repo, Revision: s.name.Revision, Commit: pinned.Commit},
+	}
+	for _, file := range pinned.Files {
+		snapshot.Files = append(snapshot.Files, upstream.File{
+			Path: file.Path, Size: file.Size, ModTime: pinned.Modified, Pin: file.Blob,
+			Local: s.config.Cache.Find(s.name.Repo, pinned.Commit, file.Path, file.Blob), Content: hubContent{file, s},
+		})
+	}
+	return snapshot, nil
+}
+
+type hubContent struct {
+	file   *hub.File
+	source *hubSource
+}
+
+func (c hubContent) Open(ctx context.Context, offset, length int64) (io.ReadCloser, error) {
+	body, err := c.file.Open(ctx, offset, length)
+	switch {
+	case errors.Is(err, hub.ErrNoRanges):
+		return nil, fmt.Errorf("download %q: %w", c.file.Path, upstream.ErrNoRanges)
+	case err == nil:
+		c.source.used(c.source.Scheme(), c.source.Scheme() == "https")
+	}
+	return body, err
+}
+
+func (c hubContent) NewCheck(context.Context) (upstream.Check, error) { return c.file.NewCheck(), nil }
+
+// openSink opens dest for a listing, as a copy of it or as the Hub's cache.
+func (p *pull) openSink(ctx context.Context, listing *manifest.Listing) (*dirsink.Sink, error) {
+	if !p.HubCache {
+		return dirsink.Open(ctx, p.dest, listing, p.sink)
+	}
+	from := listing.Hub
+	if from == nil {
+		return nil, errors.New("the source does not say which model it is, so it cannot go in the Hub's cache; pull hf://ORG/NAME, or from a server of that")
+	}
+	cache := hub.Cache(p.dest)
+	links := hub.Links{Name: hub.Name{Repo: from.Repo, Revision: from.Revision}, Commit: from.Commit, Blobs: map[string]string{}}
+	for i, blob := range from.Blobs {
+		if blob != "" {
+			links.Blobs[path.Join(from.Subdir, listing.Path(int32(i)))] = blob
+		}
+	}
+	if err := links.Validate(); err != nil {
+		return nil, fmt.Errorf("pull into %q: %w", p.dest, err)
+	}
+	store := dirsink.Store{Dir: hub.BlobsDir, Names: from.Blobs, Publish: func() error { return cache.Link(links) }}
+	return dirsink.OpenStore(ctx, cache.RepoDir(from.Repo), listing, store, p.sink)
+}

@@ -1,0 +1,122 @@
+package dispatch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/headrace/headrace/dispatch/internal/upstream"
+	"github.com/headrace/headrace/hub"
+	"github.com/headrace/headrace/safetensors"
+)
+
+var errNotCached = errors.New("it is not to be loaded through the Hub's cache")
+
+// openCached pulls the files of the checkpoint, and no others, into the Hub's
+// cache. So the ranks of a machine, and later runs, share one download.
+func (c *upstreamCheckpoint) openCached(ctx context.Context, selected *upstream.Selection) (tensorReader, *contents, error) {
+	from, cache := selected.Listing.Hub, hub.DefaultCache()
+	if from == nil || cache == "" {
+		return nil, nil, errNotCached
+	}
+	paths, err := safetensors.Choose(selected.Paths())
+	if err != nil {
+		return nil, nil, fmt.Errorf("load %q: %w", c.source, err)
+	}
+	c.dest, c.HubCache = string(cache), true
+	first := filepath.Join(cache.SnapshotDir(from.Repo, from.Commit), paths[0])
+	if err = c.cacheFiles(ctx, selected, paths); err == nil && safetensors.IsIndex(first) {
+		var shards []string
+		if shards, err = shardsOf(first, path.Dir(paths[0])); err == nil {
+			err = c.cacheFiles(ctx, selected, shards)
+		}
+	}
+	if errors.Is(err, syscall.EROFS) || errors.Is(err, syscall.EACCES) {
+		c.Logger.Warn("the Hub's cache cannot be written, so what it lacks is downloaded and not kept", "error", err)
+		return nil, nil, errNotCached
+	} else if err != nil {
+		return nil, nil, err
+	}
+	opts := PullOptions{Timeout: c.Timeout, Logger: c.Logger}
+	if len(paths) > 1 { // numbered shards, in one directory
+		first = filepath.Dir(first)
+		for _, shard := range paths {
+			opts.Filter.Include = append(opts.Filter.Include, globEscaper.Replace(path.Base(shard)))
+		}
+	}
+	local, err := prepare(c.verb, "", opts)
+	if err != nil {
+		return nil, nil, err
+	}
+	files, err := newLibrary(ctx, local, c.engine, Source{text: first})
+	if err != nil {
+		return nil, nil, err
+	}
+	found, err := files.open(ctx, Want{})
+	if err != nil {
+		files.close()
+		return nil, nil, err
+	}
+	return cachedFiles{files, c.pull}, found, nil
+}
+
+var globEscaper = strings.NewReplacer("*", "[*]", "?", "[?]", "[", "[[]")
+
+func (c *upstreamCheckpoint) cacheFiles(ctx context.Context, selected *upstream.Selection, paths []string) error {
+	slices.Sort(paths)
+	part, err := selected.Only(ctx, paths)
+	if err != nil {
+		return err
+	}
+	if int(part.Listing.Files) < len(paths) {
+		present := part.Paths()
+		missing := slices.DeleteFunc(paths, func(name string) bool { return slices.Contains(present, name) })
+		return fmt.Errorf("load %q: the checkpoint's file %q is missing or filtered out: %w", c.source, missing[0], fs.ErrNotExist)
+	}
+	_, err = c.download(ctx, part)
+	return err
+}
+
+// shardsOf returns the files that an index in dir of the repository names.
+func shardsOf(indexFile, dir string) ([]string, error) {
+	file, err := os.Open(indexFile)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, safetensors.MaxHeader))
+	if err != nil {
+		return nil, err
+	}
+	index, err := safetensors.ParseIndex(text)
+	if err != nil {
+		return nil, fmt.Errorf("%q: %w", indexFile, err)
+	}
+	shards := index.Files()
+	for i, shard := range shards {
+		shards[i] = path.Join(dir, shard)
+	}
+	return shards, nil
+}
+
+// cachedFiles are local files whose reads count for the checkpoint of the Hub.
+type cachedFiles struct {
+	library
+	pull *pull
+}
+
+func (f cachedFiles) read(ctx context.Context, version Version, l *load) error {
+	if l.bytes > 0 {
+		f.pull.paths.add("local", false)
+		f.pull.Progress.counters.Fetched.Add(l.bytes)
+	}
+	return f.library.read(ctx, version, l)
+}
