@@ -44,6 +44,9 @@ func openHub(rest string, opts upstream.Options) (upstream.Source, error) {
 	if err != nil {
 		return nil, err
 	}
+	if opts.TLSOnly && client.Scheme() != "https" && !config.Offline {
+		return nil, errors.New("only TLS may be used, and HF_ENDPOINT is not https")
+	}
 	return &hubSource{client, name, config, opts.Used}, nil
 }
 

@@ -36,7 +36,9 @@ type upstreamPull struct {
 }
 
 func (p *pull) openUpstream(engine *headrace.Engine, source Source) (*upstreamPull, error) {
-	from, err := source.scheme.open(source.rest(), upstream.Options{Engine: engine, Wait: p.Wait, Timeout: p.Timeout, Logger: p.Logger, Used: p.paths.add})
+	from, err := source.scheme.open(source.rest(), upstream.Options{
+		Engine: engine, Wait: p.Wait, Timeout: p.Timeout, TLSOnly: p.TLSOnly, Logger: p.Logger, Used: p.paths.add,
+	})
 	if err != nil {
 		return nil, err
 	}

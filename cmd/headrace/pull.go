@@ -91,6 +91,7 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 		logs.remark("%s is a local path, so --transport and --encrypt do not apply", sources[0])
 	}
 	opts.Timeout, opts.Logger, opts.Progress = config.Timeout, config.Logger, new(dispatch.Progress)
+	opts.TLSOnly = config.Encrypt == headrace.EncryptAlways
 	err = withProgress(func() status {
 		s := opts.Progress.Snapshot()
 		return status{s.Phase.String(), s.DoneBytes, s.TotalBytes, s.FetchedBytes}

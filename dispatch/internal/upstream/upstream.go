@@ -29,7 +29,9 @@ type Options struct {
 	Engine *headrace.Engine
 	// Wait is for a source that is not up yet, and Timeout for one that makes no progress.
 	Wait, Timeout time.Duration
-	Logger        *slog.Logger
+	// TLSOnly forbids any path that is not encrypted.
+	TLSOnly bool
+	Logger  *slog.Logger
 	// Used is to be told, at least once, of each path that carries bytes.
 	Used func(transport string, encrypted bool)
 }
