@@ -446,10 +446,7 @@ func TestServedHubResumesAndMends(t *testing.T) {
 		pull(t, s.addr, dest, options{})
 		wantFiles(t, dest, model)
 		// The commit of what was mended may follow the puller's.
-		eventually(t, "the server has committed", func() bool {
-			staged, _ := filepath.Glob(s.Progress().Dir + "/.headrace/stage.*")
-			return exists(s.Progress().Dir) && len(staged) == 0 && !exists(s.Progress().Dir+"/.headrace/journal")
-		})
+		eventually(t, "the server has committed", func() bool { return exists(s.Progress().Dir + "/.headrace/lock/token.free") })
 	}
 }
 
@@ -491,4 +488,24 @@ func TestLoadFromHub(t *testing.T) {
 
 	t.Setenv("HF_HUB_OFFLINE", "1")
 	open(t, engine, onHub).wantRead(t, next)
+}
+
+func TestPullsFromTheHubShareADownload(t *testing.T) {
+	model := hubModel()
+	for _, hubCache := range []bool{false, true} {
+		h, dest := startHub(t, model, hubtest.Options{}), newDest(t)
+		release := h.holdBack(mib)
+		pulls := []*running{startPull(t, nil, onHub, dest, options{HubCache: hubCache})}
+		eventually(t, "the first has begun", func() bool { return pulls[0].Snapshot().FetchedBytes > 0 })
+		for range 3 {
+			r := startPull(t, nil, onHub, dest, options{HubCache: hubCache})
+			eventually(t, "another waits", func() bool { return r.Snapshot().Phase == dispatch.PhaseWaiting })
+			pulls = append(pulls, r)
+		}
+		release()
+		for _, r := range pulls {
+			want(t, "version", r.succeeds(t).Version, pulls[0].succeeds(t).Version)
+		}
+		want(t, "sent", h.Sent.Load(), model.size())
+	}
 }

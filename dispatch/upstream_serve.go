@@ -121,8 +121,8 @@ func (s *upstreamStock) fill(ctx context.Context, selected *upstream.Selection) 
 		d.Close(fmt.Errorf("%w: the server's download has failed: %w", ErrChanged, err))
 		return err
 	}
-	d.Close(nil)
 	s.post(func() { e.isCommitted, s.latest.Version = true, result.Version })
+	d.Close(nil)
 	return nil
 }
 

@@ -14,7 +14,7 @@ import (
 // A Cache is a directory in the layout of the Hub's own client. "" is no cache.
 type Cache string
 
-// BlobsDir, in a repository's directory, holds its files under their hashes.
+// BlobsDir is where a repository's directory holds its files under their hashes.
 const BlobsDir = "blobs"
 
 // RepoDir returns the directory of a repository, whose name must be valid.

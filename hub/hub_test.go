@@ -279,7 +279,7 @@ func TestEnvironment(t *testing.T) {
 
 func TestParseName(t *testing.T) {
 	for text, want := range map[string]Name{
-		"gpt2": {"gpt2", "main"}, " Org/a.b-c_1/\n": {"Org/a.b-c_1", "main"}, "a/b@refs%2Fpr/1": {"a/b", "refs/pr/1"},
+		"gpt2": {"gpt2", "main"}, "  Org/a.b-c_1/\n": {"Org/a.b-c_1", "main"}, "a/b@refs%2Fpr/1": {"a/b", "refs/pr/1"},
 		"a/b@" + strings.Repeat("F", 40): {"a/b", strings.Repeat("f", 40)},
 	} {
 		if got, err := ParseName(text); err != nil || got != want {

@@ -87,7 +87,7 @@ func readLedger(from io.Reader, files []*fileState) (records int64, whole bool) 
 	}
 	for record := make([]byte, recordSize); ; records++ {
 		if _, err := io.ReadFull(from, record); err != nil {
-			return records, err == io.EOF //nolint:errorlint // ReadFull returns it bare
+			return records, err == io.EOF
 		}
 		if binary.BigEndian.Uint64(record[40:]) != xxh3.Hash(record[:40]) {
 			return records, false

@@ -19,7 +19,7 @@ import (
 var (
 	// ErrCorrupt means that a file does not pass its check.
 	ErrCorrupt = errors.New("the bytes that arrived are wrong")
-	// ErrNoRanges, from Content.Open, makes a download ask only for whole files.
+	// ErrNoRanges from Content.Open makes a download ask only for whole files.
 	ErrNoRanges = errors.New("the source does not serve ranges of a file")
 )
 
