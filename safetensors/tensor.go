@@ -5,7 +5,6 @@ package safetensors
 import (
 	"fmt"
 	"math/bits"
-	"slices"
 )
 
 // A DType is the type of a tensor's elements, as the format spells it: "BF16".
@@ -83,33 +82,19 @@ func (r Runs) End() int64 { return r.Offset + (r.Count-1)*r.Stride + r.Length }
 // Slice returns the tensor that s selects, and the ranges of t's bytes that make
 // it up when laid end to end. A nil s selects all. Ranges that touch are one.
 func (t Tensor) Slice(s *Slice) (Tensor, Runs, error) {
-	size, err := t.Size()
-	switch {
-	case err != nil:
+	box, err := t.Box(s)
+	if err == nil {
+		_, err = t.BoxSize(box)
+	}
+	if err != nil {
 		return Tensor{}, Runs{}, err
-	case s == nil:
-		return t, Run(0, size), nil
-	case s.Dim < 0 || s.Dim >= len(t.Shape):
-		return Tensor{}, Runs{}, fmt.Errorf("tensor %q of shape %v has no dimension %d", t.Name, t.Shape, s.Dim)
-	case s.Start < 0 || s.Start > s.Stop || s.Stop > t.Shape[s.Dim]:
-		return Tensor{}, Runs{}, fmt.Errorf("%d:%d is not within dimension %d of tensor %q of shape %v", s.Start, s.Stop, s.Dim, t.Name, t.Shape)
 	}
-	part := Tensor{t.Name, t.DType, slices.Clone(t.Shape)}
-	part.Shape[s.Dim] = s.Stop - s.Start
-	switch {
-	case size == 0 || s.Start == s.Stop:
-		return part, Run(0, 0), nil
-	case part.Shape[s.Dim] == t.Shape[s.Dim]:
-		return part, Run(0, size), nil
+	part, all := t, Run(0, 0)
+	if box != nil {
+		part.Shape = box.Shape
 	}
-	count, _ := product(t.Shape[:s.Dim], 1)
-	step, _ := product(t.Shape[s.Dim+1:], t.DType.Bits())
-	offset, length, stride := step*uint64(s.Start), step*uint64(s.Stop-s.Start), step*uint64(t.Shape[s.Dim])
-	if (offset|length|stride)%8 != 0 {
-		return Tensor{}, Runs{}, fmt.Errorf("%d:%d of dimension %d of tensor %q starts or ends within a byte of %s", s.Start, s.Stop, s.Dim, t.Name, t.DType)
+	for runs := range t.Overlap(nil, box) {
+		all = runs
 	}
-	if count == 1 {
-		stride = length
-	}
-	return part, Runs{int64(offset / 8), int64(length / 8), int64(stride / 8), int64(count)}, nil
+	return part, all, nil
 }
