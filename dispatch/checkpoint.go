@@ -48,11 +48,13 @@ type Version struct {
 	Number int64
 }
 
-// A TensorRead asks for one tensor, or a slice of it. Its bytes go to Offset of
+// A TensorRead asks for one tensor, or a part of it. Its bytes go to Offset of
 // Region, end to end in row-major order.
 type TensorRead struct {
-	Name  string
-	Slice *safetensors.Slice // nil for the whole tensor
+	Name string
+	// At most one of these selects a part: along one dimension, or along all.
+	Slice *safetensors.Slice
+	Box   *safetensors.Box
 	// Region belongs to the checkpoint's engine. It may be nil for no bytes.
 	Region *headrace.Region
 	Offset int64

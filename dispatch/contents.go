@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/live"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/safetensors"
 )
@@ -17,11 +18,15 @@ type contents struct {
 	version  Version
 	metadata map[string]string
 	tensors  []safetensors.Tensor
-	places   []place // one for each tensor
 	byName   map[string]int
+	// Files have a place for each tensor, and a publisher has a listing of them.
+	places  []place
+	listing *live.Listing
+	// favourite is the rank that this reader takes of several that are equally idle.
+	favourite int
 }
 
-// A place is an offset in a part of a source: an entry of its listing, or one of its exports.
+// A place is an offset in a part of a source: an entry of its listing.
 type place struct {
 	part   int32
 	offset int64
@@ -39,6 +44,13 @@ func (c *contents) add(t safetensors.Tensor, at place) bool {
 	c.byName[t.Name] = len(c.tensors)
 	c.tensors, c.places = append(c.tensors, t), append(c.places, at)
 	return true
+}
+
+func (c *contents) shards(tensor int) []live.Shard {
+	if c.listing != nil {
+		return c.listing.Tensors[tensor].Shards
+	}
+	return []live.Shard{{Copies: []live.Place{{Export: c.places[tensor].part, Offset: c.places[tensor].offset}}}}
 }
 
 // headerBudget bounds the headers that are in memory together, but for one.

@@ -27,12 +27,14 @@ type load struct {
 	written atomic.Bool
 }
 
-// A piece is runs of one part of a source, which go end to end to offset of region.
+// A piece is runs of one part of a source, which go to offset of region.
 type piece struct {
 	part   int32
 	runs   safetensors.Runs
 	region *headrace.Region
 	offset int64
+	// gap is left in region between runs. Only a rank's shard of a tensor has one.
+	gap int64
 }
 
 // A job is what one worker moves at a time.
@@ -54,24 +56,18 @@ func (l *load) plan(all *contents, reads []TensorRead) error {
 		name        string
 		offset, end int64
 	}
-	byRegion := map[*headrace.Region][]destination{}
+	byRegion, asked := make(map[*headrace.Region][]destination, len(reads)), newDemand(all)
 	for _, r := range reads {
 		at, ok := all.byName[r.Name]
 		if !ok {
 			return fmt.Errorf("the checkpoint has no tensor %q: %w", r.Name, fs.ErrNotExist)
 		}
-		_, runs, err := all.tensors[at].Slice(r.Slice)
-		if err == nil {
-			err = checkFit(r.Name, r.Region, memory.Range{Offset: r.Offset, Length: runs.Size()})
-		}
+		size, err := l.add(r, all.tensors[at], all.shards(at), asked)
 		if err != nil {
 			return err
-		} else if runs.Size() == 0 {
-			continue
+		} else if size > 0 {
+			byRegion[r.Region] = append(byRegion[r.Region], destination{r.Name, r.Offset, r.Offset + size})
 		}
-		runs.Offset += all.places[at].offset
-		l.pieces, l.bytes = append(l.pieces, piece{all.places[at].part, runs, r.Region, r.Offset}), l.bytes+runs.Size()
-		byRegion[r.Region] = append(byRegion[r.Region], destination{r.Name, r.Offset, r.Offset + runs.Size()})
 	}
 	for region, in := range byRegion {
 		if err := checkUsable(l.engine, region); err != nil {
@@ -95,6 +91,34 @@ func (l *load) plan(all *contents, reads []TensorRead) error {
 		return cmp.Or(cmp.Compare(a.part, b.part), cmp.Compare(a.runs.Offset, b.runs.Offset))
 	})
 	return nil
+}
+
+// add makes the pieces of one read, and returns its size.
+func (l *load) add(r TensorRead, t safetensors.Tensor, shards []live.Shard, asked demand) (int64, error) {
+	box, err := t.Box(r.Slice)
+	if err != nil {
+		return 0, err
+	} else if box != nil && r.Box != nil {
+		return 0, fmt.Errorf("the read of tensor %q has both a slice and a box", r.Name)
+	}
+	box = cmp.Or(box, r.Box)
+	size, err := t.BoxSize(box)
+	if err = cmp.Or(err, checkFit(r.Name, r.Region, memory.Range{Offset: r.Offset, Length: size})); err != nil {
+		return 0, err
+	}
+	before := l.bytes
+	for _, shard := range shards {
+		for from, to := range t.Overlap(shard.Box, box) {
+			holder := asked.choose(shard.Copies, from.Size())
+			from.Offset += holder.Offset
+			l.pieces = append(l.pieces, piece{holder.Export, from, r.Region, r.Offset + to.Offset, to.Stride - to.Length})
+			l.bytes += from.Size()
+		}
+	}
+	if l.bytes-before != size {
+		return 0, fmt.Errorf("%w: the shards of tensor %q have %d bytes where %d are due", ErrShards, r.Name, l.bytes-before, size)
+	}
+	return size, nil
 }
 
 // checkFit fails unless a tensor has no bytes, or they are within region.
@@ -127,7 +151,7 @@ func (p *piece) take(count int64) piece {
 	front := *p
 	front.runs.Count = min(count, p.runs.Count)
 	p.runs.Offset, p.runs.Count = p.runs.Offset+front.runs.Count*p.runs.Stride, p.runs.Count-front.runs.Count
-	p.offset += front.runs.Size()
+	p.offset += front.runs.Count * (p.runs.Length + p.gap)
 	return front
 }
 
@@ -155,7 +179,7 @@ func (p piece) cut(size int64) iter.Seq[piece] {
 // appendSpans appends a span for each run, with shift added to the source's offsets.
 func (p piece) appendSpans(spans []headrace.Span, shift int64) []headrace.Span {
 	for i := range p.runs.Count {
-		spans = append(spans, headrace.Span{Local: p.offset + i*p.runs.Length, Remote: shift + p.runs.Offset + i*p.runs.Stride, Length: p.runs.Length})
+		spans = append(spans, headrace.Span{Local: p.offset + i*(p.runs.Length+p.gap), Remote: shift + p.runs.Offset + i*p.runs.Stride, Length: p.runs.Length})
 	}
 	return spans
 }
@@ -229,7 +253,10 @@ func (l *load) deliver(ctx context.Context, from *headrace.Region, shift int64, 
 func packed(pieces []piece) []piece {
 	result, used := make([]piece, len(pieces)), int64(0)
 	for i, p := range pieces {
-		result[i] = piece{0, safetensors.Run(used, p.runs.Size()), p.region, p.offset}
+		result[i] = piece{0, safetensors.Run(used, p.runs.Size()), p.region, p.offset, p.gap}
+		if p.gap > 0 {
+			result[i].runs = safetensors.Runs{Offset: used, Length: p.runs.Length, Stride: p.runs.Length, Count: p.runs.Count}
+		}
 		used += p.runs.Size()
 	}
 	return result

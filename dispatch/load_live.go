@@ -6,10 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/codec"
 	"github.com/headrace/headrace/dispatch/internal/gather"
 	"github.com/headrace/headrace/dispatch/internal/live"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
@@ -20,19 +23,27 @@ type subscription struct {
 	*remoteOrigin
 	// hold is the stream whose being open holds the version, or nil.
 	hold *dialogue
+	// checked is when the publisher last vouched for its tensors.
+	checked time.Time
 
 	// These are of the last version that was opened, through the peer heldVia.
 	heldVia  *headrace.Peer
 	listing  *live.Listing
 	contents *contents
 	exports  map[string]*attachment // by token
+	ranks    map[string]*rankPeer   // by address
 }
 
 // An attachment is made on first use, and serves every version that keeps its export.
 type attachment struct {
 	sync.Mutex
+	via    *headrace.Peer
 	remote *headrace.Remote
 }
+
+// recentCheck is how long a check spares the one before a read. That one only
+// saves the destinations from a read that the check after it would fail.
+const recentCheck = 100 * time.Millisecond
 
 func (s *subscription) open(ctx context.Context, want Want) (*contents, error) {
 	if s.source.subdir != "" || s.Expect != "" || len(s.Filter.Include)+len(s.Filter.Exclude) > 0 {
@@ -42,32 +53,29 @@ func (s *subscription) open(ctx context.Context, want Want) (*contents, error) {
 	if err != nil {
 		return nil, err
 	}
-	found := s.contents
 	if grant.Listing != s.listing {
-		found = newContents()
-		found.metadata = grant.Listing.Metadata
-		for _, t := range grant.Listing.Tensors {
-			if !found.add(t.Tensor, place{t.Export, t.Offset}) {
+		found := newContents()
+		found.metadata, found.listing, found.favourite = grant.Listing.Metadata, grant.Listing, rand.IntN(live.MaxRanks)
+		for i, t := range grant.Listing.Tensors {
+			if found.byName[t.Name], found.tensors = i, append(found.tensors, t.Tensor); len(found.byName) <= i {
 				s.release()
 				return nil, fmt.Errorf("%s lists tensor %q twice", s.source.address, t.Name)
 			}
 		}
+		s.keepAttachments(grant.Listing.Exports)
+		s.keepRanks(grant.Listing.Ranks)
+		s.listing, s.contents = grant.Listing, found
 	}
-	if grant.Listing != s.listing || s.heldVia != s.peer {
-		s.keepAttachments(grant.Listing.Tokens)
-	}
-	s.heldVia, s.listing, s.contents = s.peer, grant.Listing, found
-	numbered := *found
+	s.heldVia = s.peer
+	numbered := *s.contents
 	numbered.version = Version{grant.Publisher, grant.Version}
 	return &numbered, nil
 }
 
-func (s *subscription) keepAttachments(tokens []string) {
-	kept := make(map[string]*attachment, len(tokens))
-	for _, token := range tokens {
-		if kept[token] = new(attachment); s.exports[token] != nil && s.heldVia == s.peer {
-			kept[token] = s.exports[token]
-		}
+func (s *subscription) keepAttachments(exports []live.Export) {
+	kept := make(map[string]*attachment, len(exports))
+	for _, x := range exports {
+		kept[x.Token] = cmp.Or(s.exports[x.Token], new(attachment))
 	}
 	for token, a := range s.exports {
 		if kept[token] != a && a.remote != nil {
@@ -89,12 +97,26 @@ func (s *subscription) take(ctx context.Context, want Want) (grant live.Grant, _
 	}
 	// The publisher says nothing while it waits. The engine notices one that freezes.
 	d.timeout = min(max(want.Wait, s.Timeout), math.MaxInt64-s.Timeout) + s.Timeout
-	if err := d.ask(ctx, func() { request.Encode(d.out) }, func() { grant = live.DecodeGrant(d.in, s.listing) }); err != nil {
+	if err := consult(ctx, d, request.Encode, func() { grant = live.DecodeGrant(d.in, s.listing) }); err != nil {
 		d.close()
 		return grant, err
 	}
-	s.hold, d.timeout = d, s.Timeout
+	s.hold, s.checked, d.timeout = d, time.Now(), s.Timeout
 	return grant, nil
+}
+
+// consult is ask for a reply that starts with a verdict.
+func consult(ctx context.Context, d *dialogue, question func(codec.Encoder), answer func()) error {
+	var verdict error
+	err := d.ask(ctx, func() { question(d.out) }, func() {
+		if verdict = live.DecodeVerdict(d.in); verdict == nil {
+			answer()
+		}
+	})
+	if err == nil && verdict != nil {
+		return fmt.Errorf("%s: %w", d.subject, verdict)
+	}
+	return err
 }
 
 func (s *subscription) release() {
@@ -115,10 +137,13 @@ func (s *subscription) read(ctx context.Context, version Version, l *load) error
 		} else if err != nil {
 			return err
 		}
-	} else if _, err := s.confirm(ctx, version, nil); err != nil {
+	} else if _, err := s.confirm(ctx, version, live.Question{Check: time.Since(s.checked) > recentCheck}); err != nil {
 		return err
 	}
-	direct, small := splitJobs(directJobs(l.pieces))
+	direct, small := s.splitJobs(directJobs(l.pieces))
+	if len(s.listing.Ranks) > 0 { // or all readers would turn to one rank after another
+		rand.Shuffle(len(direct), func(i, j int) { direct[i], direct[j] = direct[j], direct[i] })
+	}
 	err := s.movePacked(ctx, version, l, small)
 	if err == nil {
 		err = runJobs(ctx, direct, workers, func(ctx context.Context, _ int, j *job) error { return s.move(ctx, l, j) })
@@ -128,7 +153,7 @@ func (s *subscription) read(ctx context.Context, version Version, l *load) error
 	}
 	// Exports stay open through an update, so only the hold vouches for the bytes.
 	// An update also explains memory that went away under a read.
-	if _, changed := s.confirm(ctx, version, nil); err == nil || errors.Is(changed, ErrChanged) {
+	if _, changed := s.confirm(ctx, version, live.Question{Check: true}); err == nil || errors.Is(changed, ErrChanged) || errors.Is(changed, ErrRankLost) {
 		return changed
 	}
 	if errors.Is(err, headrace.ErrExportClosed) {
@@ -137,19 +162,32 @@ func (s *subscription) read(ctx context.Context, version Version, l *load) error
 	return err
 }
 
-func (s *subscription) move(ctx context.Context, l *load, j *job) (err error) {
-	token := s.listing.Tokens[j.pieces[0].part]
-	a := s.exports[token]
+func (s *subscription) move(ctx context.Context, l *load, j *job) error {
+	export := s.listing.Exports[j.pieces[0].part]
+	remote, err := s.attach(ctx, export)
+	if err == nil {
+		l.written.Store(true)
+		err = s.fetch(ctx, remote, j.pieces[0].region, j.spans(0))
+	}
+	if err != nil && len(s.listing.Ranks) > 0 {
+		return fmt.Errorf("rank %d: %w", export.Rank, err)
+	}
+	return err
+}
+
+func (s *subscription) attach(ctx context.Context, export live.Export) (*headrace.Remote, error) {
+	peer, err := s.reach(ctx, export.Rank)
+	if err != nil {
+		return nil, err
+	}
+	a := s.exports[export.Token]
 	a.Lock()
-	if a.remote == nil {
-		a.remote, err = s.peer.Attach(ctx, token)
+	defer a.Unlock()
+	if a.remote == nil || a.via != peer { // which has been closed, with all its remotes
+		a.via = peer
+		a.remote, err = peer.Attach(ctx, export.Token)
 	}
-	remote := a.remote
-	if a.Unlock(); err != nil {
-		return err
-	}
-	l.written.Store(true)
-	return s.fetch(ctx, remote, j.pieces[0].region, j.spans(0))
+	return a.remote, err
 }
 
 func (s *subscription) fetch(ctx context.Context, from *headrace.Remote, to *headrace.Region, spans []headrace.Span) error {
@@ -162,21 +200,22 @@ func (s *subscription) fetch(ctx context.Context, from *headrace.Remote, to *hea
 }
 
 // Each job is a round trip, and at first an attachment too. So where a read has
-// manySmall or more of up to smallJob bytes, the publisher packs those.
+// manySmall or more of up to smallJob bytes from rank 0, it packs those.
 const (
 	smallJob  = 32 << 10
 	manySmall = 512
 )
 
 // splitJobs joins small jobs into ones that fit a window, if there are many.
-func splitJobs(jobs []*job) (direct, small []*job) {
-	direct = slices.DeleteFunc(slices.Clone(jobs), func(j *job) bool { return j.bytes <= smallJob })
+func (s *subscription) splitJobs(jobs []*job) (direct, small []*job) {
+	packable := func(j *job) bool { return j.bytes <= smallJob && s.listing.Exports[j.pieces[0].part].Rank == 0 }
+	direct = slices.DeleteFunc(slices.Clone(jobs), packable)
 	if len(jobs)-len(direct) < manySmall {
 		return jobs, nil
 	}
 	var filling *job
 	for _, j := range jobs {
-		if j.bytes > smallJob {
+		if !packable(j) {
 			continue
 		}
 		if filling == nil || filling.bytes+j.bytes > gather.WindowSize || filling.runs+j.runs > live.MaxRanges {
@@ -206,7 +245,7 @@ func (s *subscription) movePacked(ctx context.Context, version Version, l *load,
 				ranges = append(ranges, live.Range{Export: p.part, Offset: span.Remote, Length: span.Length})
 			}
 		}
-		token, err := s.confirm(ctx, version, ranges)
+		token, err := s.confirm(ctx, version, live.Question{Ranges: ranges})
 		if err == nil && s.hold.window == nil {
 			s.hold.window, err = s.peer.Attach(ctx, token)
 		}
@@ -224,15 +263,17 @@ func (s *subscription) movePacked(ctx context.Context, version Version, l *load,
 }
 
 // confirm fails unless the version has been held without a break until now, when
-// the publisher has laid ranges end to end in the window that has the token.
-func (s *subscription) confirm(ctx context.Context, version Version, ranges []live.Range) (token string, _ error) {
+// the publisher has laid the ranges end to end in the window that has the token.
+func (s *subscription) confirm(ctx context.Context, version Version, q live.Question) (token string, _ error) {
 	d, held := s.hold, false
-	err := d.ask(ctx, func() { live.EncodeQuestion(d.out, ranges) }, func() { held, token = d.in.Bool(), manifest.DecodeToken(d.in) })
+	err := consult(ctx, d, q.Encode, func() { held, token = d.in.Bool(), manifest.DecodeToken(d.in) })
 	if err == nil && !held {
 		err = s.superseded(version)
 	}
 	if err != nil {
 		s.release()
+	} else if q.Check {
+		s.checked = time.Now()
 	}
 	return token, err
 }

@@ -57,6 +57,7 @@ func (r *remoteLibrary) release() { r.live.release() }
 
 func (r *remoteLibrary) close() {
 	r.live.release()
+	r.live.keepRanks(nil)
 	r.files.finish()
 	r.remoteOrigin.close()
 }

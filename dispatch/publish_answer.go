@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -20,7 +21,8 @@ type reader struct {
 	live.Request
 	// These are set when it is admitted.
 	version int64
-	layout  *layout
+	listing *live.Listing
+	layout  *layout // of rank 0
 	// These are made on first use.
 	window *headrace.Region
 	token  string
@@ -35,7 +37,7 @@ func refusePull(_ context.Context, stream *headrace.Stream) {
 
 // answer holds a version for a reader until the stream ends, and meanwhile
 // answers its questions.
-func (p *Publisher) answer(ctx context.Context, stream *headrace.Stream) {
+func (c *coordinator) answer(ctx context.Context, stream *headrace.Stream) {
 	in, out := codec.NewDecoder(stream), codec.NewEncoder(stream)
 	_ = stream.SetReadDeadline(time.Now().Add(headrace.DefaultTimeout))
 	request, err := live.DecodeRequest(in)
@@ -45,7 +47,7 @@ func (p *Publisher) answer(ctx context.Context, stream *headrace.Stream) {
 	}
 	_ = stream.SetReadDeadline(time.Time{})
 	r := &reader{Request: request}
-	defer p.dismiss(r)
+	defer c.dismiss(r)
 
 	// The stream is read all along, to notice a reader that leaves while it waits.
 	var listening sync.WaitGroup
@@ -53,72 +55,104 @@ func (p *Publisher) answer(ctx context.Context, stream *headrace.Stream) {
 	defer stream.Close()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	questions := make(chan []live.Range, 1)
+	questions := make(chan live.Question, 1)
 	listening.Go(func() {
 		defer close(questions)
 		defer cancel()
 		for {
-			ranges, err := live.DecodeQuestion(in)
+			q, err := live.DecodeQuestion(in)
 			if err != nil || len(questions) > 0 {
 				return
 			}
-			questions <- ranges
+			questions <- q
 		}
 	})
-	if err = p.await(ctx, r); err == nil && p.check != nil {
-		err = p.check(ctx)
+	reply := func(verdict error, body func()) bool {
+		return ctx.Err() == nil && manifest.Reply(out, nil, func() {
+			if live.EncodeVerdict(out, verdict); verdict == nil {
+				body()
+			}
+		}) == nil && verdict == nil
 	}
-	grant := func() {
-		live.Grant{Publisher: p.id, Version: r.version, Listing: r.layout.listing}.Encode(out, r.Known)
-	}
-	if ctx.Err() != nil || manifest.Reply(out, err, grant) != nil || err != nil {
+	grant := func() { live.Grant{Publisher: c.id, Version: r.version, Listing: r.listing}.Encode(out, r.Known) }
+	if !reply(c.grant(ctx, r), grant) {
 		return
 	}
-	for ranges := range questions {
-		held, err := p.pack(ctx, r, ranges)
-		if ctx.Err() != nil || manifest.Reply(out, err, func() { out.Bool(held); out.Text(r.token) }) != nil {
+	for q := range questions {
+		if held, err := c.consider(ctx, r, q); !reply(err, func() { out.Bool(held); out.Text(r.token) }) {
 			return
 		}
 	}
 }
 
-// pack fills r's window, and reports whether r has held its version until now.
-func (p *Publisher) pack(ctx context.Context, r *reader, ranges []live.Range) (held bool, err error) {
-	if len(ranges) > 0 && r.window == nil {
-		r.window, r.token, err = exportWindow(p.engine)
+// grant returns once r has been given a version that it wants, or cannot be in time.
+func (c *coordinator) grant(ctx context.Context, r *reader) error {
+	for began := time.Now(); ; {
+		if err := c.await(ctx, r, began); err != nil {
+			return err
+		}
+		// A check that an update has overtaken says nothing, and the next version will do.
+		if err := c.check(ctx, r.Timeout); err == nil || c.holds(r) {
+			return err
+		}
 	}
-	if err == nil {
-		err = r.layout.pack(ctx, r.window, ranges)
-	}
-	if len(ranges) == 0 && p.check != nil { // which is how each read ends
-		err = p.check(ctx)
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.holding[r] {
-		return false, nil
-	}
-	return true, err
 }
 
-// await returns once r holds a version that it wants, or cannot in time.
-func (p *Publisher) await(ctx context.Context, r *reader) error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.waiting[r] = true
-	p.admit(r)
-	for began := time.Now(); p.waiting[r] && ctx.Err() == nil; {
-		limit, has := r.Wait, "has"
-		if p.state != serving {
-			limit, has = max(r.Wait, r.Timeout), "is in an update after"
-		}
-		if passed := p.version > r.AtMost || p.version == r.AtMost && p.state == updating; passed || time.Since(began) >= limit {
-			delete(p.waiting, r)
-			return fmt.Errorf("%w: the publisher %s version %d%s", ErrUnexpected, has, p.version, r.wish())
-		}
-		p.awaitChange(ctx, limit-time.Since(began))
+// consider fills r's window, and reports whether r has held its version until now.
+func (c *coordinator) consider(ctx context.Context, r *reader, q live.Question) (held bool, err error) {
+	if len(q.Ranges) > 0 && r.window == nil {
+		r.window, r.token, err = exportWindow(c.engine)
 	}
-	return ctx.Err()
+	if err == nil {
+		err = r.layout.pack(ctx, r.window, q.Ranges)
+	}
+	if err == nil && q.Check {
+		err = c.check(ctx, r.Timeout)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.holding[r] {
+		return false, nil
+	}
+	return true, cmp.Or(c.broken, err)
+}
+
+func (c *coordinator) holds(r *reader) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.holding[r]
+}
+
+func (c *coordinator) await(ctx context.Context, r *reader, began time.Time) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.waiting[r] = true
+	c.admit(r)
+	for c.waiting[r] && ctx.Err() == nil && c.broken == nil {
+		limit := r.Wait
+		if c.state != serving {
+			limit = max(r.Wait, r.Timeout)
+		}
+		if passed := c.version > r.AtMost || c.version == r.AtMost && c.state == updating; passed || time.Since(began) >= limit {
+			delete(c.waiting, r)
+			return fmt.Errorf("%w: the publisher %s%s", ErrUnexpected, c.standing(), r.wish())
+		}
+		c.awaitChange(ctx, limit-time.Since(began))
+	}
+	return cmp.Or(c.broken, ctx.Err())
+}
+
+// standing says why a reader has to wait. Its caller has the lock.
+func (c *coordinator) standing() string {
+	switch {
+	case c.state == serving:
+		return fmt.Sprint("has version ", c.version)
+	case c.version == 0:
+		return "waits for " + c.absentees() + " to publish"
+	case len(c.seats) > 1 && c.state == updating:
+		return fmt.Sprintf("waits for %s to commit the update after version %d", c.absentees(), c.version)
+	}
+	return fmt.Sprint("is in an update after version ", c.version)
 }
 
 func (r *reader) wish() string {
@@ -132,21 +166,21 @@ func (r *reader) wish() string {
 }
 
 // admit has a waiting reader hold the current version, if it can. Its caller has the lock.
-func (p *Publisher) admit(r *reader) {
-	if p.state == serving && r.AtLeast <= p.version && p.version <= r.AtMost {
-		delete(p.waiting, r)
-		p.holding[r], r.version, r.layout = true, p.version, p.layout
+func (c *coordinator) admit(r *reader) {
+	if c.state == serving && r.AtLeast <= c.version && c.version <= r.AtMost {
+		delete(c.waiting, r)
+		c.holding[r], r.version, r.listing, r.layout = true, c.version, c.listing, c.layout
 	}
 }
 
-func (p *Publisher) dismiss(r *reader) {
+func (c *coordinator) dismiss(r *reader) {
 	if r.window != nil {
 		defer r.window.Close()
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	delete(p.waiting, r)
-	if delete(p.holding, r); p.state == draining && len(p.holding) == 0 {
-		p.announce()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.waiting, r)
+	if delete(c.holding, r); c.state == draining && len(c.holding) == 0 {
+		c.announce()
 	}
 }

@@ -5,19 +5,21 @@ import (
 	"crypto/rand"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/live"
 	"github.com/headrace/headrace/internal/memory"
+	"github.com/headrace/headrace/safetensors"
 )
 
-// A layout is a publisher's listing and the exports that it names. It does not
+// A layout is one rank's listing and the exports that it names. It does not
 // change once it is made.
 type layout struct {
 	engine  *headrace.Engine
 	listing *live.Listing
-	extents []extent // one for each of the listing's tokens
+	extents []extent // one for each of the listing's exports
 	exports map[extent]*headrace.Export
 }
 
@@ -49,7 +51,8 @@ func (l *layout) updated(update Update) (*layout, error) {
 	return &layout{l.engine, &listing, l.extents, l.exports}, listing.CheckLimits()
 }
 
-// newLayout keeps the exports of old that still fit, so that readers keep their attachments.
+// newLayout keeps the exports of old that still fit, so that readers keep their
+// attachments, and returns old if nothing differs.
 func newLayout(tensors []LiveTensor, metadata map[string]string, old *layout) (*layout, error) {
 	listing, extents, err := list(old.engine, tensors)
 	if err != nil {
@@ -68,28 +71,31 @@ func newLayout(tensors []LiveTensor, metadata map[string]string, old *layout) (*
 				return nil, err
 			}
 		}
-		l.exports[e], listing.Tokens = export, append(listing.Tokens, export.Token())
+		l.exports[e], listing.Exports = export, append(listing.Exports, live.Export{Token: export.Token()})
+	}
+	if was := old.listing; was != nil && slices.Equal(was.Exports, listing.Exports) && maps.Equal(was.Metadata, metadata) && reflect.DeepEqual(was.Tensors, listing.Tensors) {
+		return old, nil
 	}
 	return l, nil
 }
 
-// list checks tensors, and returns their listing without its tokens.
+// list checks tensors, and returns their listing without its exports.
 func list(engine *headrace.Engine, tensors []LiveTensor) (*live.Listing, []extent, error) {
 	listing := &live.Listing{ID: rand.Text(), Tensors: make([]live.Tensor, len(tensors))}
 	var extents []extent
-	byRegion, names := map[*headrace.Region]int32{}, make(map[string]bool, len(tensors))
+	byRegion, isWhole := map[*headrace.Region]int32{}, make(map[string]bool, len(tensors))
 	for i, t := range tensors {
-		size, err := t.Size()
+		size, err := t.BoxSize(t.Box)
 		if err == nil {
 			err = checkFit(t.Name, t.Region, memory.Range{Offset: t.Offset, Length: size})
 		}
 		if err != nil {
 			return nil, nil, err
-		} else if names[t.Name] {
+		} else if whole, found := isWhole[t.Name]; whole || found && t.Box == nil {
 			return nil, nil, fmt.Errorf("two tensors are named %q", t.Name)
 		}
 		t.Shape = slices.Clone(t.Shape)
-		if names[t.Name], listing.Tensors[i].Tensor = true, t.Tensor; size == 0 {
+		if isWhole[t.Name], listing.Tensors[i].Tensor = t.Box == nil, t.Tensor; size == 0 {
 			continue
 		}
 		index, ok := byRegion[t.Region]
@@ -101,11 +107,15 @@ func list(engine *headrace.Engine, tensors []LiveTensor) (*live.Listing, []exten
 			byRegion[t.Region], extents = index, append(extents, extent{t.Region, t.Offset, 0})
 		}
 		e := &extents[index]
-		e.start, e.end, listing.Tensors[i].Export = min(e.start, t.Offset), max(e.end, t.Offset+size), index
+		e.start, e.end = min(e.start, t.Offset), max(e.end, t.Offset+size)
+		if t.Box != nil {
+			t.Box = &safetensors.Box{Start: slices.Clone(t.Box.Start), Shape: slices.Clone(t.Box.Shape)}
+		}
+		listing.Tensors[i].Shards = []live.Shard{{Box: t.Box, Copies: []live.Place{{Export: index, Offset: t.Offset}}}}
 	}
-	for i, t := range tensors {
-		if listed := &listing.Tensors[i]; !slices.Contains(t.Shape, 0) {
-			listed.Offset = t.Offset - extents[listed.Export].start
+	for _, t := range listing.Tensors {
+		for _, s := range t.Shards {
+			s.Copies[0].Offset -= extents[s.Copies[0].Export].start
 		}
 	}
 	return listing, extents, nil

@@ -31,7 +31,7 @@ func (p publisher) write(t testing.TB, m model) {
 
 func (p publisher) commit(t testing.TB, update dispatch.Update) {
 	t.Helper()
-	_, err := p.Commit(update)
+	_, err := p.Commit(t.Context(), update)
 	check(t, err)
 }
 
@@ -70,7 +70,7 @@ func TestUpdateReplacesTensorsAndMetadata(t *testing.T) {
 	c.wantRead(t, old)
 	p.begin(t, 0, 1)
 	check(t, p.live[0].Region.Close())
-	_, err := p.Commit(dispatch.Update{})
+	_, err := p.Commit(t.Context(), dispatch.Update{})
 	wantError(t, err, headrace.ErrClosed, "moved")
 	live, err := next.place(p.engine, onHost)
 	check(t, err)
@@ -194,13 +194,13 @@ func TestPublisherRefusesMistakes(t *testing.T) {
 	wantError(t, err, nil, "does not listen")
 	_, err = dispatch.Publish(listening(t), p.live, dispatch.PublishOptions{})
 	wantError(t, err, nil, "another engine")
-	_, err = p.Commit(dispatch.Update{})
+	_, err = p.Commit(t.Context(), dispatch.Update{})
 	wantError(t, err, nil, "no update has begun")
 
 	p.begin(t, 0, 0)
 	_, err = p.BeginUpdate(t.Context(), 0)
 	wantError(t, err, nil, "begun already")
-	_, err = p.Commit(dispatch.Update{Version: 1})
+	_, err = p.Commit(t.Context(), dispatch.Update{Version: 1})
 	wantError(t, err, nil, "does not come after")
 	for words, spoil := range map[string]func(*dispatch.LiveTensor){
 		"two tensors":   func(l *dispatch.LiveTensor) { l.Name = "embed" },
@@ -210,11 +210,11 @@ func TestPublisherRefusesMistakes(t *testing.T) {
 	} {
 		tensors := []dispatch.LiveTensor{p.live[0], p.live[1]}
 		spoil(&tensors[1])
-		_, err = p.Commit(dispatch.Update{Tensors: tensors})
+		_, err = p.Commit(t.Context(), dispatch.Update{Tensors: tensors})
 		wantError(t, err, nil, words)
 	}
 	check(t, p.Close())
-	_, err = p.Commit(dispatch.Update{})
+	_, err = p.Commit(t.Context(), dispatch.Update{})
 	wantError(t, err, headrace.ErrClosed)
 }
 

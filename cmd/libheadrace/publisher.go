@@ -132,7 +132,7 @@ func headrace_commit(h handle, offer *C.const_offer) *C.headrace_error {
 		return refuse(memories, invalidf("no update has begun"))
 	}
 	if err = p.register(update, memories); err == nil {
-		_, err = p.Commit(update)
+		_, err = p.Commit(context.Background(), update)
 	}
 	p.updating = err != nil
 	return fail(err)

@@ -1,28 +1,20 @@
 // Package live is the format in which a reader holds a version of a publisher's
-// tensors. It does no I/O of its own.
+// tensors, and in which ranks make one together. It does no I/O of its own.
 package live
 
 import (
+	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"slices"
 	"time"
 
 	"github.com/headrace/headrace/dispatch/internal/codec"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
-	"github.com/headrace/headrace/safetensors"
 )
 
-// FormatVersion is the version of all that is said on the stream.
-const FormatVersion = 1
-
-// The limits of a listing.
-const (
-	MaxTensors    = 1_000_000
-	MaxDimensions = 64
-	MaxText       = safetensors.MaxHeader // of names and metadata together
-)
+// FormatVersion is the version of all that is said on the streams.
+const FormatVersion = 2
 
 const maxID = 64
 
@@ -64,56 +56,32 @@ type Range struct {
 	Offset, Length int64
 }
 
-// EncodeQuestion asks whether the version is still held and, if so, for ranges to
-// be laid end to end in a window.
-func EncodeQuestion(e codec.Encoder, ranges []Range) {
-	e.Uint(int64(len(ranges)))
-	for _, r := range ranges {
+// A Question asks whether the version is still held and, if so, for Ranges of rank
+// 0 to be laid end to end in a window. With Check, all ranks must also vouch that
+// their tensors are as they were.
+type Question struct {
+	Check  bool
+	Ranges []Range
+}
+
+// Encode writes the question.
+func (q Question) Encode(e codec.Encoder) {
+	e.Bool(q.Check)
+	e.Uint(int64(len(q.Ranges)))
+	for _, r := range q.Ranges {
 		e.Uint(int64(r.Export))
 		e.Uint(r.Offset)
 		e.Uint(r.Length)
 	}
 }
 
-// DecodeQuestion reads what EncodeQuestion wrote.
-func DecodeQuestion(d *codec.Decoder) ([]Range, error) {
-	ranges := make([]Range, d.Uint("the number of ranges", MaxRanges))
-	for i := range ranges {
-		ranges[i] = Range{int32(d.Uint("the index of an export", MaxTensors)), d.Uint("an offset", manifest.MaxBytes), d.Uint("a length", manifest.MaxBytes)}
+// DecodeQuestion reads what Question.Encode wrote.
+func DecodeQuestion(d *codec.Decoder) (Question, error) {
+	q := Question{d.Bool(), make([]Range, d.Uint("the number of ranges", MaxRanges))}
+	for i := range q.Ranges {
+		q.Ranges[i] = Range{int32(d.Uint("the index of an export", MaxShards)), d.Uint("an offset", manifest.MaxBytes), d.Uint("a length", manifest.MaxBytes)}
 	}
-	return ranges, d.Err()
-}
-
-// A Listing says where tensors lie. Versions that differ only in bytes share one.
-type Listing struct {
-	ID       string
-	Metadata map[string]string
-	Tokens   []string
-	Tensors  []Tensor
-}
-
-// A Tensor lies at Offset of the export that has the token at index Export.
-type Tensor struct {
-	safetensors.Tensor
-	Export int32
-	Offset int64
-}
-
-// CheckLimits refuses a listing that a reader would.
-func (l *Listing) CheckLimits() error {
-	text := 0
-	for key, value := range l.Metadata {
-		text += len(key) + len(value)
-	}
-	for _, t := range l.Tensors {
-		if text += len(t.Name); len(t.Shape) > MaxDimensions {
-			return fmt.Errorf("tensor %q has more than the limit of %d dimensions", t.Name, MaxDimensions)
-		}
-	}
-	if max(len(l.Tensors), len(l.Metadata)) > MaxTensors || text > MaxText {
-		return fmt.Errorf("the limits are %d tensors, as many keys of metadata, and %d bytes of names and metadata", MaxTensors, MaxText)
-	}
-	return nil
+	return q, d.Err()
 }
 
 // A Grant is a version that a reader holds.
@@ -125,71 +93,49 @@ type Grant struct {
 
 // Encode writes the grant, with no more than the id of a listing that is known.
 func (g Grant) Encode(e codec.Encoder, known string) {
-	l := g.Listing
 	e.Text(g.Publisher)
 	e.Uint(g.Version)
-	if e.Text(l.ID); l.ID == known {
-		return
-	}
-	e.Uint(int64(len(l.Metadata)))
-	for _, key := range slices.Sorted(maps.Keys(l.Metadata)) {
-		e.Text(key)
-		e.Text(l.Metadata[key])
-	}
-	e.Uint(int64(len(l.Tokens)))
-	for _, token := range l.Tokens {
-		e.Text(token)
-	}
-	e.Uint(int64(len(l.Tensors)))
-	for _, t := range l.Tensors {
-		e.Text(t.Name)
-		e.Text(string(t.DType))
-		e.Uint(int64(len(t.Shape)))
-		for _, n := range t.Shape {
-			e.Uint(n)
-		}
-		e.Uint(int64(t.Export))
-		e.Uint(t.Offset)
-	}
+	g.Listing.encode(e, known)
 }
 
 // DecodeGrant reads what Grant.Encode wrote for a reader that has known, which may be nil.
 func DecodeGrant(d *codec.Decoder, known *Listing) Grant {
-	g := Grant{d.Text("the length of an id", maxID), d.Uint("a version", math.MaxInt64), known}
-	if id := d.Text("the length of an id", maxID); known == nil || id != known.ID {
-		g.Listing = decodeListing(d, id)
-	}
-	return g
+	return Grant{d.Text("the length of an id", maxID), d.Uint("a version", math.MaxInt64), decodeListing(d, known)}
 }
 
-func decodeListing(d *codec.Decoder, id string) *Listing {
-	l, budget := &Listing{ID: id, Metadata: map[string]string{}}, int64(MaxText)
-	text := func() string {
-		s := d.Text("the length of a name or of metadata", budget)
-		budget -= int64(len(s))
-		return s
+// These keep their identity in a verdict, as do the causes of a manifest's failure.
+var (
+	ErrRankLost = errors.New("lost a rank")
+	ErrRankLate = errors.New("a rank is late")
+	ErrShards   = errors.New("the ranks' tensors do not fit together")
+
+	causes = []error{ErrRankLost, ErrRankLate, ErrShards}
+)
+
+type rankFailure struct {
+	error
+	cause error
+}
+
+func (f rankFailure) Unwrap() error { return f.cause }
+
+// EncodeVerdict writes err, which may be nil.
+func EncodeVerdict(e codec.Encoder, err error) {
+	if e.Bool(err != nil); err != nil {
+		e.Uint(int64(1 + slices.IndexFunc(causes, func(cause error) bool { return errors.Is(err, cause) })))
+		manifest.EncodeFailure(e, err)
 	}
-	each := func(what string, limit int64, item func()) {
-		for left := d.Uint(what, limit); left > 0 && d.Err() == nil; left-- {
-			item()
-		}
+}
+
+// DecodeVerdict returns what EncodeVerdict wrote, or why it could not read that.
+func DecodeVerdict(d *codec.Decoder) error {
+	if !d.Bool() {
+		return d.Err()
 	}
-	each("the number of keys", MaxTensors, func() {
-		key := text()
-		l.Metadata[key] = text()
-	})
-	each("the number of exports", MaxTensors, func() { l.Tokens = append(l.Tokens, manifest.DecodeToken(d)) })
-	each("the number of tensors", MaxTensors, func() {
-		var t Tensor
-		t.Name, t.DType, t.Shape = text(), safetensors.DType(d.Text("the length of a dtype", maxID)), []int64{}
-		each("the number of dimensions", MaxDimensions, func() { t.Shape = append(t.Shape, d.Uint("a dimension", math.MaxInt64)) })
-		t.Export, t.Offset = int32(d.Uint("the index of an export", MaxTensors)), d.Uint("an offset", manifest.MaxBytes)
-		if size, err := t.Size(); err != nil {
-			d.Fail("%w", err)
-		} else if size > 0 && int(t.Export) >= len(l.Tokens) {
-			d.Fail("tensor %q lies in no export", t.Name)
-		}
-		l.Tensors = append(l.Tensors, t)
-	})
-	return l
+	cause := d.Uint("the cause of a verdict", int64(len(causes)))
+	failure := manifest.DecodeFailure(d)
+	if cause == 0 || d.Err() != nil {
+		return failure
+	}
+	return rankFailure{failure, causes[cause-1]}
 }
