@@ -4,6 +4,7 @@ package main
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -48,8 +49,12 @@ func headrace_open(h handle, text *C.const_char, options *C.const_open_options, 
 		return fail(invalidError{err})
 	}
 	settings := pairs(unsafe.Pointer(options.settings))
-	if source.IsLocal() { // no peer will ask for the key, and the user may have none
+	if !source.IsPeer() { // no peer will ask for the key, and the user may have none
 		settings["key"] = headrace.NewKey()
+	}
+	timeout := duration(options.timeout)
+	if timeout != 0 {
+		settings["timeout"] = timeout.String()
 	}
 	home, err := lodge(h, settings)
 	if err != nil {
@@ -58,7 +63,7 @@ func headrace_open(h handle, text *C.const_char, options *C.const_open_options, 
 	opts := dispatch.OpenOptions{
 		Filter: dispatch.Filter{Include: texts(unsafe.Pointer(options.include)), Exclude: texts(unsafe.Pointer(options.exclude))},
 		Expect: C.GoString(options.expect), Want: wantOf(options.want), FollowLinks: bool(options.follow_links),
-		Wait: duration(options.want.wait), Timeout: home.config.Timeout, Logger: home.config.Logger,
+		Wait: duration(options.want.wait), Timeout: cmp.Or(timeout, home.config.Timeout), Logger: home.config.Logger,
 	}
 	start(op, func(ctx context.Context, out *result) error {
 		opened, err := dispatch.Open(ctx, home.Engine, source, opts)
@@ -123,27 +128,41 @@ func headrace_release(h handle) *C.headrace_error {
 	})
 }
 
+// boxAt copies a start and a shape of rank dimensions each.
+func boxAt(first *C.int64_t, rank C.int64_t) (*safetensors.Box, error) {
+	if first == nil {
+		return nil, nil //nolint:nilnil // nil is the whole tensor
+	}
+	both, err := borrow[int64](unsafe.Pointer(first), 2*rank)
+	both = slices.Clone(both)
+	return &safetensors.Box{Start: both[:len(both)/2], Shape: both[len(both)/2:]}, err
+}
+
 //export headrace_load
 func headrace_load(h handle, first *C.const_load, count C.int64_t, op *handle) *C.headrace_error {
 	loads, err := borrow[C.headrace_tensor_load](unsafe.Pointer(first), count)
 	if err != nil {
 		return fail(err)
 	}
-	loads = slices.Clone(loads)
+	loads, reads := slices.Clone(loads), make([]dispatch.TensorRead, len(loads))
+	for i, l := range loads {
+		if reads[i].Box, err = boxAt(l.box, l.rank); err != nil {
+			return fail(err)
+		}
+	}
 	return startOn(h, op, func(ctx context.Context, c *checkpoint, out *result) error {
-		read, err := c.load(ctx, loads)
+		read, err := c.load(ctx, loads, reads)
 		out.bytes, out.encrypted, out.text = C.int64_t(read.Bytes), C.bool(read.Encrypted), C.CString(read.Transport)
 		out.wrote = read.Bytes > 0 || C.bool(errors.Is(err, dispatch.ErrPartlyWritten))
 		return err
 	})
 }
 
-func (c *checkpoint) load(ctx context.Context, loads []C.headrace_tensor_load) (none dispatch.ReadResult, _ error) {
+func (c *checkpoint) load(ctx context.Context, loads []C.headrace_tensor_load, reads []dispatch.TensorRead) (none dispatch.ReadResult, _ error) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	defer c.reading.idle.Reset(idleRegistrations)
-	tensors := c.Tensors()
-	reads, memories := make([]dispatch.TensorRead, len(loads)), make([]*C.const_memory, len(loads))
+	tensors, memories := c.Tensors(), make([]*C.const_memory, len(loads))
 	for i := range loads {
 		l := &loads[i]
 		if l.index < 0 || int(l.index) >= len(tensors) {
@@ -153,9 +172,6 @@ func (c *checkpoint) load(ctx context.Context, loads []C.headrace_tensor_load) (
 		}
 		l.memory.cookie = 0
 		reads[i].Name, memories[i] = tensors[l.index].Name, &l.memory
-		if l.dim >= 0 {
-			reads[i].Slice = &safetensors.Slice{Dim: int(l.dim), Start: int64(l.start), Stop: int64(l.stop)}
-		}
 	}
 	regions, err := c.reading.destinations.replace(memories)
 	if err != nil {

@@ -11,3 +11,4 @@ typedef const headrace_want const_want;
 typedef const headrace_open_options const_open_options;
 typedef const headrace_tensor_load const_load;
 typedef const headrace_offer const_offer;
+typedef const headrace_ranks const_ranks;

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"log/slog"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -32,10 +33,12 @@ var events = eventQueue{changed: sync.NewCond(new(sync.Mutex))}
 func (q *eventQueue) post(e event) {
 	q.changed.L.Lock()
 	defer q.changed.L.Unlock()
-	if e.kind != C.HEADRACE_EVENT_LOG || len(q.waiting) < maxLogs {
+	if e.kind == C.HEADRACE_EVENT_CHECK { // a reader waits, and a commit has just ended a loan for each tensor
+		q.waiting = slices.Insert(q.waiting, 0, e)
+	} else if e.kind != C.HEADRACE_EVENT_LOG || len(q.waiting) < maxLogs {
 		q.waiting = append(q.waiting, e)
-		q.changed.Signal()
 	}
+	q.changed.Signal()
 }
 
 //export headrace_next_event

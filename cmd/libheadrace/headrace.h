@@ -207,6 +207,7 @@ typedef struct {
 	const char *const *include, *const *exclude;
 	const char *expect;
 	headrace_want want;
+	double timeout; /* seconds without progress, in place of the engine's; one that is given keeps its own for transfers */
 	bool follow_links;
 } headrace_open_options;
 
@@ -220,9 +221,10 @@ headrace_error *headrace_open(headrace_handle engine, const char *source, const 
 headrace_error *headrace_list(headrace_handle checkpoint, headrace_handle *op);
 
 typedef struct {
-	int64_t index;            /* in the list of tensors */
-	int64_t dim, start, stop; /* a slice; a dim of -1 takes the whole tensor */
-	headrace_memory memory;   /* borrowed until the operation ends */
+	int64_t index;          /* in the list of tensors */
+	const int64_t *box;     /* a start in each dimension, and then a length in each; or NULL for the whole tensor */
+	int64_t rank;           /* the number of dimensions, if there is a box */
+	headrace_memory memory; /* borrowed until the operation ends */
 } headrace_tensor_load;
 
 /* Fills memory that must not overlap, and that no queued GPU work uses. result.text names the transport. */
@@ -241,6 +243,7 @@ typedef struct {
 	const int64_t *shape;
 	int64_t rank;
 	headrace_memory memory; /* borrowed until its cookie's event, which comes even if the call fails */
+	const int64_t *box;     /* the part of the tensor that is in memory, as for a load; or NULL for all */
 } headrace_live_tensor;
 
 /* One version. Its bytes must be complete, on a GPU too, and not change until the next update. */
@@ -251,13 +254,20 @@ typedef struct {
 	int64_t version;             /* or 0 to count up */
 } headrace_offer;
 
+/* One of several publishers that are one source. docs/sharding.md has the rules. */
+typedef struct {
+	int64_t rank, size;
+	const char *leader; /* the address of rank 0 */
+	double timeout;     /* seconds to wait for the others, here and in each commit; or 0 for 300 */
+} headrace_ranks;
+
 /*
- * Serves tensors where they lie. No other object owns the publisher. If engine is 0 it has
- * one of its own, with the settings. Unless check is 0, each reader waits for the answer
- * to an event with that cookie.
+ * Serves tensors where they lie. result.object is a publisher, which no other object owns. If
+ * engine is 0 it has one of its own, with the settings. ranks is NULL for a lone publisher.
+ * Unless check is 0, each reader waits for the answer to an event with that cookie.
  */
-headrace_error *headrace_publish(headrace_handle engine, const char *const *settings, const headrace_offer *offer, uint64_t check,
-                                 headrace_handle *publisher);
+headrace_error *headrace_publish(headrace_handle engine, const char *const *settings, const headrace_offer *offer,
+                                 const headrace_ranks *ranks, uint64_t check, headrace_handle *op);
 
 /*
  * Makes new readers wait, and gives others wait seconds to finish; result.bytes is how many
@@ -265,15 +275,18 @@ headrace_error *headrace_publish(headrace_handle engine, const char *const *sett
  */
 headrace_error *headrace_begin_update(headrace_handle publisher, double wait, bool let_go, headrace_handle *op);
 
-/* Ends the update, unless it fails. Memory that has not moved keeps its registration. */
-headrace_error *headrace_commit(headrace_handle publisher, const headrace_offer *offer);
+/*
+ * Ends the update, unless it fails, once all ranks have; result.bytes is the version.
+ * Memory that has not moved keeps its registration.
+ */
+headrace_error *headrace_commit(headrace_handle publisher, const headrace_offer *offer, headrace_handle *op);
 
 /* Events: the library never calls back, so one thread of the caller's takes them. */
 
 enum {
 	HEADRACE_EVENT_LOG = 1,
 	HEADRACE_EVENT_RELEASED, /* the memory with this cookie may be freed */
-	HEADRACE_EVENT_CHECK     /* are this publisher's tensors still where they were? */
+	HEADRACE_EVENT_CHECK     /* are this publisher's tensors still as they were? */
 };
 
 typedef struct {

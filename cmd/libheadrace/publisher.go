@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/headrace/headrace/dispatch"
@@ -22,6 +23,8 @@ type publisher struct {
 	mu       sync.Mutex
 	regions  *registry
 	updating bool
+	// allocations are those of regions, for checks, which cannot wait for the lock.
+	allocations atomic.Pointer[[]place]
 }
 
 // offered copies what the caller's offer describes. The caller must then take over the cookies.
@@ -34,7 +37,8 @@ func offered(offer *C.const_offer) (dispatch.Update, []*C.const_memory, error) {
 		update.Tensors[i].Tensor = safetensors.Tensor{
 			Name: C.GoString(given[i].name), DType: safetensors.DType(C.GoString(given[i].dtype)), Shape: slices.Clone(shape),
 		}
-		memories[i], err = &given[i].memory, errors.Join(err, invalid)
+		box, invalidBox := boxAt(given[i].box, given[i].rank)
+		update.Tensors[i].Box, memories[i], err = box, new(given[i].memory), errors.Join(err, invalid, invalidBox)
 	}
 	if offer.metadata != nil {
 		update.Metadata = make(map[string]string)
@@ -48,10 +52,14 @@ func offered(offer *C.const_offer) (dispatch.Update, []*C.const_memory, error) {
 	return update, memories, err
 }
 
-func refuse(memories []*C.const_memory, err error) *C.headrace_error {
+func releaseAll(memories []*C.const_memory) {
 	for _, memory := range memories {
 		release(uint64(memory.cookie))
 	}
+}
+
+func refuse(memories []*C.const_memory, err error) *C.headrace_error {
+	releaseAll(memories)
 	return fail(err)
 }
 
@@ -60,32 +68,57 @@ func (p *publisher) register(update dispatch.Update, memories []*C.const_memory)
 	for i := range regions {
 		update.Tensors[i].Region = regions[i]
 	}
+	p.allocations.Store(new(p.regions.allocations()))
 	return err
 }
 
+// check notices an allocator that frees GPU memory behind a tensor and keeps its
+// address, as those do that put a model to sleep. The caller can notice the rest.
+func (p *publisher) check(ctx context.Context, cookie C.uint64_t) error {
+	if cookie != 0 {
+		if err := ask(ctx, cookie); err != nil {
+			return err
+		}
+	}
+	if slices.ContainsFunc(*p.allocations.Load(), place.isRenewed) {
+		return fmt.Errorf("%w: the publisher has freed GPU memory of a tensor outside an update", dispatch.ErrChanged)
+	}
+	return nil
+}
+
 //export headrace_publish
-func headrace_publish(h handle, settings *C.const_string, offer *C.const_offer, check C.uint64_t, out *handle) *C.headrace_error {
+func headrace_publish(h handle, settings *C.const_string, offer *C.const_offer, among *C.const_ranks, check C.uint64_t, op *handle) *C.headrace_error {
 	first, memories, err := offered(offer)
-	p := new(publisher)
+	ranks, p := dispatch.Ranks{Size: 1}, new(publisher)
+	if among != nil {
+		ranks = dispatch.Ranks{Rank: int(among.rank), Size: int(among.size), Leader: C.GoString(among.leader), Timeout: duration(among.timeout)}
+	}
+	if invalid := ranks.Validate(); err == nil && invalid != nil {
+		err = invalidError{invalid}
+	}
 	if err == nil {
 		p.lodging, err = lodge(h, pairs(unsafe.Pointer(settings)))
 	}
 	if err != nil {
 		return refuse(memories, err)
 	}
-	opts := dispatch.PublishOptions{Metadata: first.Metadata, Version: first.Version, Logger: p.config.Logger}
-	if check != 0 {
-		opts.Check = func(ctx context.Context) error { return ask(ctx, check) }
-	}
 	p.regions = newRegistry(p.Engine)
-	if err = p.register(first, memories); err == nil {
-		p.Publisher, err = dispatch.Publish(p.Engine, first.Tensors, opts)
+	opts := dispatch.PublishOptions{
+		Metadata: first.Metadata, Version: first.Version, Logger: p.config.Logger,
+		Check: func(ctx context.Context) error { return p.check(ctx, check) },
 	}
-	if err != nil {
-		p.regions.clear()
-		return fail(errors.Join(err, p.leave()))
-	}
-	*out = enter(p, 0)
+	start(op, func(ctx context.Context, out *result) error {
+		err := p.register(first, memories)
+		if err == nil {
+			p.Publisher, err = dispatch.PublishShards(ctx, p.Engine, ranks, first.Tensors, opts)
+		}
+		if err != nil {
+			p.regions.clear()
+			return errors.Join(err, p.leave())
+		}
+		out.object = enter(p, 0)
+		return nil
+	})
 	return nil
 }
 
@@ -120,22 +153,27 @@ func headrace_begin_update(h handle, wait C.double, letGo C.bool, op *handle) *C
 }
 
 //export headrace_commit
-func headrace_commit(h handle, offer *C.const_offer) *C.headrace_error {
+func headrace_commit(h handle, offer *C.const_offer, op *handle) *C.headrace_error {
 	update, memories, invalid := offered(offer)
 	p, err := find[*publisher](h)
 	if err := errors.Join(err, invalid); err != nil {
 		return refuse(memories, err)
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.updating {
-		return refuse(memories, invalidf("no update has begun"))
-	}
-	if err = p.register(update, memories); err == nil {
-		_, err = p.Commit(context.Background(), update)
-	}
-	p.updating = err != nil
-	return fail(err)
+	start(op, func(ctx context.Context, out *result) error {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if !p.updating {
+			releaseAll(memories)
+			return invalidf("no update has begun")
+		}
+		if err := p.register(update, memories); err != nil {
+			return err
+		}
+		version, err := p.Commit(ctx, update)
+		p.updating, out.bytes = err != nil, C.int64_t(version)
+		return err
+	})
+	return nil
 }
 
 // A question waits for the caller's answer to an event.

@@ -118,6 +118,22 @@ func (r *registry) replace(memories []*C.const_memory) (regions []*headrace.Regi
 	return regions, err
 }
 
+// allocations returns the places on a GPU whose allocations are known.
+func (r *registry) allocations() (known []place) {
+	for p := range r.loans {
+		if p.round == 0 && p.allocation != (cuda.AllocationID{}) {
+			known = append(known, p)
+		}
+	}
+	return known
+}
+
+// isRenewed reports whether the GPU memory has been freed, even if its address is in use again.
+func (p place) isRenewed() bool {
+	now, _ := cuda.Identify(uintptr(p.address), int64(p.size))
+	return now != p.allocation
+}
+
 func (r *registry) clear() {
 	for _, l := range r.loans {
 		l.close()

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .checkpoint import Checkpoint, Loaded, Slice, TensorInfo
     from .loading import iterate, load, load_into
     from .publishing import Publication, publish
+    from .sharding import Ranks, Shard
 else:
     # These need torch, which the engine does not.
     _MODULES = {
@@ -38,6 +39,7 @@ else:
         "group": ("Group",),
         "loading": ("iterate", "load", "load_into"),
         "publishing": ("Publication", "publish"),
+        "sharding": ("Ranks", "Shard"),
     }
 
     def __getattr__(name: str) -> object:
@@ -70,10 +72,12 @@ __all__ = [
     "PeerError",
     "Publication",
     "RangeError",
+    "Ranks",
     "Region",
     "Remote",
     "Result",
     "RightsError",
+    "Shard",
     "Slice",
     "StorageError",
     "Stream",

@@ -64,6 +64,7 @@ class OpenOptions(Structure):
         ("exclude", Texts),
         ("expect", c_char_p),
         ("want", Want),
+        ("timeout", c_double),
         ("follow_links", c_bool),
     )
 
@@ -75,11 +76,16 @@ class LiveTensor(Structure):
         ("shape", POINTER(c_int64)),
         ("rank", c_int64),
         ("memory", Loan),
+        ("box", POINTER(c_int64)),
     )
 
 
 class Offer(Structure):
     _fields_ = (("tensors", POINTER(LiveTensor)), ("tensor_count", c_int64), ("metadata", Texts), ("version", c_int64))
+
+
+class Ranks(Structure):
+    _fields_ = (("rank", c_int64), ("size", c_int64), ("leader", c_char_p), ("timeout", c_double))
 
 
 class Event(Structure):
@@ -119,9 +125,9 @@ _CAN_FAIL: dict[str, list[Any]] = {
     "load": [Handle, c_void_p, c_int64, _OUT],
     "release": [Handle],
     "refresh": [Handle, POINTER(Want), _OUT],
-    "publish": [Handle, Texts, POINTER(Offer), c_uint64, _OUT],
+    "publish": [Handle, Texts, POINTER(Offer), POINTER(Ranks), c_uint64, _OUT],
     "begin_update": [Handle, c_double, c_bool, _OUT],
-    "commit": [Handle, POINTER(Offer)],
+    "commit": [Handle, POINTER(Offer), _OUT],
 }
 _OTHERS: dict[str, tuple[Any, list[Any]]] = {
     "free": (None, [c_void_p]),

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ._local import is_dtensor
 from ._torch import check_plain
 from .errors import InvalidError
 
@@ -35,14 +36,19 @@ def to_torch(name: str, spelling: str, shape: tuple[int, ...]) -> tuple[torch.dt
     return _DTYPES[spelling], shape
 
 
-def from_torch(name: str, tensor: torch.Tensor) -> tuple[str, tuple[int, ...]]:
-    spelling, shape = _SPELLINGS.get(tensor.dtype), tuple(tensor.shape)
-    if spelling is None or (spelling == "F4" and not shape):
+def spelling_of(name: str, tensor: torch.Tensor) -> str:
+    spelling = _SPELLINGS.get(tensor.dtype)
+    if spelling is None or (spelling == "F4" and not tensor.shape):
         raise InvalidError(f"safetensors cannot describe tensor {name!r}, of {tensor.dtype}")
-    return spelling, (*shape[:-1], shape[-1] * 2) if spelling == "F4" else shape
+    return spelling
 
 
-def by_name(tensors: Tensors) -> Mapping[str, torch.Tensor]:
+def from_torch(dtype: torch.dtype, indices: Sequence[int]) -> tuple[int, ...]:
+    """Count a shape or an offset in the format's elements."""
+    return (*indices[:-1], indices[-1] * 2) if _SPELLINGS[dtype] == "F4" else tuple(indices)
+
+
+def by_name(tensors: Tensors) -> Mapping[str, Any]:
     """For a module, they are the tensors of its state dict, but for extra state, which is made on demand."""
     if isinstance(tensors, torch.nn.Module):
         return {
@@ -52,9 +58,6 @@ def by_name(tensors: Tensors) -> Mapping[str, torch.Tensor]:
         }
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a module or a mapping of names to tensors, not {type(tensors).__name__}")
-    for name, value in tensors.items():
-        if not isinstance(name, str) or not isinstance(value, torch.Tensor):
-            raise TypeError(f"{name!r} is a {type(value).__name__}; names must be strings, and values torch tensors")
     return tensors
 
 
@@ -66,14 +69,20 @@ def check_live(named: Iterable[tuple[str, torch.Tensor]], origin: Tensors) -> No
         if isinstance(origin, torch.nn.Module) and not isinstance(tensor, torch.nn.Parameter) and tensor.numel():
             if storages is None:
                 own = itertools.chain(origin.parameters(), origin.buffers())
-                storages = {t.untyped_storage().data_ptr() for t in own if t.layout == torch.strided}
+                plain = (t._local_tensor if is_dtensor(t) else t for t in own)  # type: ignore[attr-defined]
+                storages = {t.untyped_storage().data_ptr() for t in plain if t.layout == torch.strided}
             if tensor.untyped_storage().data_ptr() not in storages:
                 raise InvalidError(
                     f"tensor {name!r} of the state dict is no parameter or buffer; give a dict of tensors"
                 )
 
 
-def await_queued_work(tensors: Iterable[torch.Tensor]) -> None:
-    """Wait for the current stream of each GPU that holds one."""
-    for ordinal in {tensor.get_device() for tensor in tensors} - {-1}:
+def devices(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """Return the ordinals of the GPUs that hold them."""
+    return {tensor.get_device() for tensor in tensors} - {-1}
+
+
+def await_queued_work(ordinals: Iterable[int]) -> None:
+    """Wait for the current stream of each GPU."""
+    for ordinal in ordinals:
         torch.cuda.current_stream(ordinal).synchronize()

@@ -16,7 +16,7 @@ def check_plain(tensor: torch.Tensor, name: str | None = None) -> None:
     elif tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         problem = "is sparse, nested or quantized"
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        problem = f"is a {type(tensor).__name__}, which wraps other tensors; give those, such as a DTensor's to_local()"
+        problem = f"is a {type(tensor).__name__}, which wraps other tensors; give those"
     elif tensor.is_conj() or tensor.is_neg():
         problem = "is a lazily conjugated or negated view"
     elif (

@@ -12,24 +12,33 @@ import torch
 
 from ._abi import lib
 from ._tensors import Tensors
-from .checkpoint import BATCH_BYTES, Checkpoint, Device, Loaded, Names, Options, Slices, Source, report
+from .checkpoint import BATCH_BYTES, Checkpoint, Device, Loaded, Names, Options, Rename, Slices, Source, report
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
 def load(
-    source: Source, device: Device = "cpu", *, names: Names = None, slices: Slices = None, **options: Unpack[Options]
+    source: Source,
+    device: Device = "cpu",
+    *,
+    dtype: torch.dtype | None = None,
+    rename: Rename = None,
+    names: Names = None,
+    slices: Slices = None,
+    **options: Unpack[Options],
 ) -> dict[str, torch.Tensor]:
     """Return the tensors of any SOURCE, as safetensors.torch.load_file would."""
     with Checkpoint(source, **options) as checkpoint:
-        return checkpoint.load(device, names=names, slices=slices)
+        return checkpoint.load(device, dtype=dtype, rename=rename, names=names, slices=slices)
 
 
 def iterate(
     source: Source,
     device: Device = "cpu",
     *,
+    dtype: torch.dtype | None = None,
+    rename: Rename = None,
     names: Names = None,
     slices: Slices = None,
     batch_bytes: int = BATCH_BYTES,
@@ -37,16 +46,20 @@ def iterate(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield (name, tensor) in bounded memory, as vLLM's and SGLang's load_weights take them."""
     with Checkpoint(source, **options) as checkpoint:
-        yield from checkpoint.iterate(device, names=names, slices=slices, batch_bytes=batch_bytes)
+        yield from checkpoint.iterate(
+            device, dtype=dtype, rename=rename, names=names, slices=slices, batch_bytes=batch_bytes
+        )
 
 
 def load_into(
     target: Tensors,
     source: Source,
     *,
+    rename: Rename = None,
     names: Names = None,
     slices: Slices = None,
     strict: bool = True,
+    cast: bool = False,
     **options: Unpack[Options],
 ) -> Loaded:
     """Fill the tensors of a module or a mapping; see Checkpoint.load_into. The connection to a publisher is kept."""
@@ -56,7 +69,7 @@ def load_into(
         except BaseException as error:
             report(error, wrote=False)
             raise
-        return checkpoint.load_into(target, names=names, slices=slices, strict=strict)
+        return checkpoint.load_into(target, rename=rename, names=names, slices=slices, strict=strict, cast=cast)
 
 
 _MAX_IDLE = 16

@@ -8,18 +8,21 @@ import itertools
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
-from . import _calls, _events, _tensors
-from ._abi import GPU, LiveTensor, Loan, Offer, int64, lib, text, texts
+from . import _abi, _calls, _events, _meeting, _tensors
+from ._abi import GPU, LiveTensor, Loan, Offer, Outcome, int64, lib, text, texts
+from ._local import Local, Place, is_dtensor
 from ._tensors import Tensors
+from ._watch import Watch
 from .engine import Engine
-from .errors import ChangedError, Error, InvalidError
+from .errors import InvalidError
 
 UPDATE_WAIT = 30.0
-
-_Places = dict[str, tuple[object, ...]]
+SMALL_BUFFER = 64 << 10
+"""A module's buffers of up to so many bytes are served from copies, since a forward pass may write them."""
 
 
 def publish(
@@ -30,12 +33,25 @@ def publish(
     version: int = 1,
     metadata: Mapping[str, str] | None = None,
     engine: Engine | None = None,
+    group: Any = None,
+    timeout: float | None = None,
 ) -> Publication:
     """Serve the tensors of a module or a mapping where they lie, until the publication is closed.
 
     Its `address` is a SOURCE. It has an engine of its own at `listen`, unless it is given one.
+
+    All ranks of `group` call this, with their DTensors or Shards, and are one SOURCE. It is a process group of
+    torch's, a headrace.Group or headrace.Ranks; with DTensors, torch's default group unless another is given.
+    They wait for each other, here and in each commit, for `timeout` seconds: by default 300.
     """
-    return Publication(tensors, engine, _events.settings(listen=listen, advertise=advertise), version, metadata)
+    if timeout is not None and not timeout > 0:
+        raise InvalidError(f"the timeout must be more than 0 seconds, not {timeout}")
+    if group is None and any(map(is_dtensor, _tensors.by_name(tensors).values())):
+        group = torch.distributed.group.WORLD
+    with contextlib.ExitStack() as own:
+        engine, (rank, size, leader) = _meeting.meet(group, engine, listen, advertise, own)
+        ranks = _abi.Ranks(int64(rank), int64(size), text(leader), timeout or 0)
+        return Publication(tensors, engine, ranks, version, metadata, own)
 
 
 class Publication(_calls.Object):
@@ -44,24 +60,27 @@ class Publication(_calls.Object):
     def __init__(
         self,
         tensors: Tensors,
-        engine: Engine | None,
-        settings: object,
+        engine: Engine,
+        ranks: _abi.Ranks,
         version: int,
         metadata: Mapping[str, str] | None,
+        own: contextlib.ExitStack,
     ) -> None:
         self._tensors = tensors
         self._in_block, self._begun = threading.Lock(), False
-        offer, self._places = self._offer(version, metadata)
+        self._watch: Watch | None = None
+        self._copies: dict[object, torch.Tensor] = {}
         # This also keeps the publication alive.
-        self._cookie = _events.lend(self._check)
-        try:
-            handle = _calls.create(lib.publish, engine._handle if engine else 0, settings, offer, self._cookie)
-        except BaseException:
-            _events.take_back(self._cookie)
-            raise
-        super().__init__(handle, engine)
-        weakref.finalize(self, _calls.close, handle)
+        cookie = _events.lend(self._check)
+        own.callback(_events.take_back, cookie)
+        own.callback(self._end_watch)
+        offer = self._offer(version, metadata)
+        super().__init__(
+            _calls.run(_calls.made_object, lib.publish, engine._handle, None, offer, ranks, cookie), engine
+        )
+        weakref.finalize(self, _calls.close, self._handle)
         self.address: str = self._describe()["address"]
+        self._own = own.pop_all()
 
     @property
     def version(self) -> int:
@@ -96,61 +115,82 @@ class Publication(_calls.Object):
         """
         cut_off = _calls.run(_calls.byte_count, lib.begin_update, self._handle, wait, let_go)
         self._begun = True
+        self._end_watch()
+        if let_go:
+            self._copies = {}
         return cut_off
 
     def commit(self, *, version: int | None = None, metadata: Mapping[str, str] | None = None) -> int:
-        """Announce the tensors as they are now, wherever they are, and return the version: by default the next."""
+        """Announce the tensors as they are now, wherever they are, and return the version: by default the next.
+
+        That is once all ranks have committed it.
+        """
         lib.check_process()
-        self._begun = False
-        offer, places = self._offer(version, metadata)
-        # A waiting reader is checked the moment that the version is announced.
-        before, self._places = self._places, places
+        if self._watch is not None:
+            raise InvalidError("no update has begun")
+        self._begun, ended = False, Outcome()
         try:
-            lib.commit(self._handle, offer)
-        except Error:
-            self._places = before
+            return _calls.run(_calls.byte_count, lib.commit, self._handle, self._offer(version, metadata), ended=ended)
+        except BaseException:
+            if not ended.bytes:  # it may have succeeded just as Ctrl-C came
+                self._end_watch()
             raise
-        return self.version
 
     def close(self) -> None:
         """Cut off all readers, and let go of the tensors."""
         super().close()
-        _events.take_back(self._cookie)
-        self._tensors = {}
+        if not lib.forked:
+            self._own.close()
+        self._tensors, self._copies = {}, {}
 
-    def _offer(self, version: int | None, metadata: Mapping[str, str] | None) -> tuple[Offer, _Places]:
+    def _offer(self, version: int | None, metadata: Mapping[str, str] | None) -> Offer:
+        """The watch starts here, since a waiting reader is checked the moment that the version is announced."""
         if version is not None and version < 1:
             raise InvalidError("versions count from 1")
-        named = dict(_tensors.by_name(self._tensors))
-        _tensors.check_live(named.items(), self._tensors)
-        live = (LiveTensor * len(named))()
-        offer = Offer(
-            live,
-            len(named),
-            None if metadata is None else texts(itertools.chain(*metadata.items())),
-            int64(version or 0),
-        )
-        for entry, (name, tensor) in zip(live, named.items(), strict=True):
-            if not tensor.is_contiguous():
-                raise InvalidError(f"tensor {name!r} is not contiguous, so it cannot be served without a copy")
-            spelling, shape = _tensors.from_torch(name, tensor)
-            entry.name, entry.dtype = text(name), spelling.encode()
-            entry.shape, entry.rank = (ctypes.c_int64 * len(shape))(*shape), len(shape)
-        _tensors.await_queued_work(named.values())
-        for entry, tensor in zip(live, named.values(), strict=True):
-            entry.memory = Loan(
-                tensor.data_ptr(), tensor.nbytes, _events.lend(tensor.untyped_storage()), GPU * tensor.is_cuda
-            )
-        return offer, _places(named)
+        local = Local(_tensors.by_name(self._tensors))
+        _tensors.check_live(zip(local.names, local.tensors, strict=True), self._tensors)
+        live = (LiveTensor * len(local.names))(*map(_describe, local.names, local.tensors, local.places))
+        pairs = None if metadata is None else texts(itertools.chain(*metadata.items()))
+        offer = Offer(live, len(live), pairs, int64(version or 0))
+        copies = self._copy(local)
+        served = [copies.get(number, tensor) for number, tensor in enumerate(local.tensors)]
+        _tensors.await_queued_work(_tensors.devices(served))
+        self._watch = Watch(self._tensors, local, copies)
+        for entry, tensor in zip(live, served, strict=True):
+            cookie = _events.lend(tensor.untyped_storage())
+            entry.memory = Loan(tensor.data_ptr(), tensor.nbytes, cookie, GPU * tensor.is_cuda)
+        return offer
+
+    @torch.inference_mode()
+    def _copy(self, local: Local) -> dict[int, torch.Tensor]:
+        """Copy those that cannot be served in place, into the last version's memory where it fits."""
+        buffers = set(map(id, self._tensors.buffers())) if isinstance(self._tensors, torch.nn.Module) else ()
+        spare, self._copies, copies = self._copies, {}, {}
+        for number, tensor in enumerate(local.tensors):
+            if not tensor.is_contiguous() or (id(tensor) in buffers and tensor.nbytes <= SMALL_BUFFER):
+                key = (number, tensor.dtype, tensor.shape, tensor.device)
+                copy = spare.pop(key) if key in spare else tensor.new_empty(tensor.shape)
+                self._copies[key] = copies[number] = copy.copy_(tensor)
+        return copies
 
     def _check(self) -> None:
-        """Runs on the events' thread, for each reader and around each read."""
-        then, now = self._places, _places(_tensors.by_name(self._tensors))
-        if now != then:
-            name = next(name for name in then | now if then.get(name) != now.get(name))
-            raise ChangedError(f"the publisher has moved, replaced or offloaded tensor {name!r} outside an update")
+        """Runs on the events' thread. Without a watch an update is under way, which has cut the reader off."""
+        if (watch := self._watch) is not None:
+            watch.check()
+
+    def _end_watch(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch is not None:
+            watch.close()
 
 
-def _places(named: Mapping[str, torch.Tensor]) -> _Places:
-    """A freed storage has the address 0."""
-    return {name: (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for name, tensor in named.items()}
+def _describe(name: str, tensor: torch.Tensor, place: Place | None) -> LiveTensor:
+    def indices(*tuples: tuple[int, ...]) -> Any:
+        flat = [int64(index) for given in tuples for index in _tensors.from_torch(tensor.dtype, given)]
+        return (ctypes.c_int64 * len(flat))(*flat)
+
+    entry = LiveTensor(text(name), _tensors.spelling_of(name, tensor).encode(), rank=tensor.dim())
+    entry.shape = indices(tensor.shape if place is None else place.whole)
+    if place is not None:
+        entry.box = indices(place.start, tensor.shape)
+    return entry

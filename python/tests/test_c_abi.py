@@ -32,6 +32,7 @@ def test_python_agrees_with_the_header(tmp_path):
         "open_options": _abi.OpenOptions,
         "live_tensor": _abi.LiveTensor,
         "offer": _abi.Offer,
+        "ranks": _abi.Ranks,
         "event": _abi.Event,
     }
     facts = [f"HEADRACE_VERSION == {len(_abi._ERRORS)}"]

@@ -71,6 +71,30 @@ def test_subsets_and_slices(offer):
             headrace.load(source, slices={"rows": wrong})
 
 
+def test_names_are_mapped_and_floats_cast(offer):
+    tensors = {"model.w": torch.randn(6, 8), "model.step": noise(2, dtype=torch.int64)}
+    source, strip = offer(tensors), {"rename": lambda name: name.removeprefix("model.")}
+    want = {"w": tensors["model.w"][:, 2:6].bfloat16(), "step": tensors["model.step"]}
+    chosen = strip | {"slices": {"w": (1, 2, 6)}}
+    assert_same(headrace.load(source, dtype=torch.bfloat16, **chosen), want)
+    assert_same(dict(headrace.iterate(source, dtype=torch.bfloat16, **chosen)), want)
+    target = zeros_like(want)
+    with pytest.raises(headrace.MismatchError, match="cast=True"):
+        headrace.load_into(target, source, **chosen)
+    headrace.load_into(target, source, cast=True, **chosen)
+    assert_same(target, want)
+
+    corner = torch.zeros(3, 2)
+    headrace.load_into({"w": headrace.Shard(corner, (1, 2), (6, 4))}, source, names=["w"], **chosen)
+    assert torch.equal(corner, tensors["model.w"][1:4, 4:6])
+    with pytest.raises(headrace.MismatchError, match="step"):
+        headrace.load_into(target | {"step": torch.zeros(2)}, source, cast=True, **chosen)
+    with pytest.raises(headrace.InvalidError, match="are renamed to"):
+        headrace.load(source, rename={"model.w": "model.step"})
+    with pytest.raises(headrace.NotFoundError, match="absent"):
+        headrace.load(source, rename={"absent": "w"})
+
+
 def test_shards(save, tmp_path):
     tensors = {"a": noise(5), "b": noise(7)}
     holders = {name: save({name: tensor}, f"{name}.safetensors").name for name, tensor in tensors.items()}

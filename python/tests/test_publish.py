@@ -43,10 +43,63 @@ def test_versions(model, publication):
 def test_nothing_is_copied():
     tensor = torch.zeros(4)
     with headrace.publish({"t": tensor}, listen="127.0.0.1:0") as publication:
-        tensor += 1
+        tensor.numpy()[:] = 1
         assert headrace.load(publication.address)["t"].all()
-    with pytest.raises(headrace.InvalidError, match="not contiguous"):
-        headrace.publish({"t": torch.zeros(2, 3).T}, listen="127.0.0.1:0")
+
+
+def test_tensors_with_gaps_are_served_as_committed():
+    model = torch.nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
+    with headrace.publish(model, listen="127.0.0.1:0") as publication:
+        for _ in range(2):
+            assert_same(headrace.load(publication.address), model.state_dict())
+            with publication.update():
+                model.reset_parameters()
+
+
+def test_a_forward_pass_leaves_the_version_alone(model, publication):
+    committed = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model(torch.randn(4, 8)).sum().backward()
+    assert model[1].num_batches_tracked == 1
+    assert_same(headrace.load(publication.address), committed)
+
+
+@pytest.mark.parametrize("kind", [{}, {"foreach": True}, {"fused": True}])
+def test_a_step_outside_an_update_is_refused(model, publication, kind):
+    model(torch.randn(4, 8)).sum().backward()
+    torch.optim.AdamW(model.parameters(), **kind).step()
+    with pytest.raises(headrace.ChangedError, match=r"written to '0\.weight' outside an update"):
+        headrace.load(publication.address)
+
+
+def test_memory_that_comes_back_at_the_same_address():
+    tensor = torch.empty(64 << 20, dtype=torch.uint8)  # a mapping of its own, whose place the next one takes
+    storage = tensor.untyped_storage()
+    with headrace.publish({"t": tensor}, listen="127.0.0.1:0") as publication:
+        address = tensor.data_ptr()
+        tensor.untyped_storage().resize_(0)
+        tensor.untyped_storage().resize_(64 << 20)
+        words = "has offloaded 't'" if tensor.data_ptr() == address else "has moved"
+        with pytest.raises(headrace.ChangedError, match=words):
+            headrace.load(publication.address)
+        with publication.update():
+            pass
+        tensor[:8].zero_()
+        with pytest.raises(headrace.ChangedError, match="written to 't'"):
+            headrace.load(publication.address)
+    assert "resize_" not in vars(storage)
+
+
+def test_a_repeated_load_sees_what_has_changed_here():
+    tensors = {"a": noise(4, 4), "b": noise(4, 4)}
+    target = zeros_like(tensors)
+    with headrace.publish(tensors, listen="127.0.0.1:0") as publication:
+        for change in (lambda: None, target["a"].t_, lambda: target.update(a=target["b"], b=target["a"])):
+            change()
+            headrace.load_into(target, publication.address)
+            assert_same(target, tensors)
+        target["a"].untyped_storage().resize_(4)
+        with pytest.raises(headrace.InvalidError, match="storage freed"):
+            headrace.load_into(target, publication.address)
 
 
 def test_a_load_never_mixes_versions(python):
@@ -84,8 +137,8 @@ def test_an_update_waits_a_bounded_time(model, publication):
 def test_a_failed_update_is_not_served(publication):
     with pytest.raises(ZeroDivisionError), publication.update():
         _ = 1 / 0
-    with headrace.Engine(timeout=2) as hasty, pytest.raises((headrace.VersionError, TimeoutError, ConnectionError)):
-        headrace.load(publication.address, engine=hasty)
+    with pytest.raises((headrace.VersionError, TimeoutError, ConnectionError)):
+        headrace.load(publication.address, timeout=2)
     with publication.update():
         pass
     with headrace.Checkpoint(publication.address) as checkpoint:

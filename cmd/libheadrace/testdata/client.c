@@ -79,18 +79,20 @@ static void transfer(void) {
 static void tensors(void) {
 	int32_t weight[2][3] = {{1, 2, 3}, {4, 5, 6}}, column[2];
 	int64_t shape[] = {2, 3};
-	headrace_live_tensor live = {"weight", "I32", shape, 2, {(uintptr_t)weight, sizeof weight, 77, 0}};
+	headrace_live_tensor live = {"weight", "I32", shape, 2, {(uintptr_t)weight, sizeof weight, 77, 0}, NULL};
 	headrace_offer offer = {&live, 1, NULL, 0};
-	headrace_handle publisher, op;
+	headrace_handle op;
 	char address[64];
-	OK(headrace_publish(0, listening, &offer, 0, &publisher));
+	OK(headrace_publish(0, listening, &offer, NULL, 0, &op));
+	headrace_handle publisher = finish(op).object;
 	field(publisher, "address", address);
 
 	headrace_open_options options;
 	memset(&options, 0, sizeof options);
 	OK(headrace_open(0, address, &options, &op));
 	headrace_handle checkpoint = finish(op).object;
-	headrace_tensor_load load = {0, 1, 2, 3, {(uintptr_t)column, sizeof column, 0, 0}};
+	int64_t last_column[] = {0, 2, /* and its shape: */ 2, 1};
+	headrace_tensor_load load = {0, last_column, 2, {(uintptr_t)column, sizeof column, 0, 0}};
 	OK(headrace_load(checkpoint, &load, 1, &op));
 	REQUIRE(finish(op).wrote && column[0] == 3 && column[1] == 6);
 	OK(headrace_close(checkpoint));
