@@ -51,7 +51,7 @@ func (e *RankError) Error() string { return fmt.Sprintf("rank %d %v", e.Rank, e.
 func (e *RankError) Unwrap() error { return e.err }
 
 // Is reports whether target is the error's kind.
-func (e *RankError) Is(target error) bool { return target == faultKinds[e.kind] }
+func (e *RankError) Is(target error) bool { return errors.Is(faultKinds[e.kind], target) }
 
 type faultKind string
 
