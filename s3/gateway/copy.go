@@ -16,7 +16,7 @@ var errCopyTooLarge = fault.InvalidRequest.Errorf("One request can copy at most 
 // openSource also reports whether the source is the request's own object.
 func (c *call) openSource() (source *store.Object, itself bool, err error) {
 	escaped, version, versioned := strings.Cut(c.r.Header.Get("X-Amz-Copy-Source"), "?versionId=")
-	path, err := url.PathUnescape(escaped)
+	path, err := url.QueryUnescape(escaped) // a plus is a space, as s5cmd sends it
 	bucketName, key, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
 	if err != nil || bucketName == "" || key == "" {
 		return nil, false, fault.InvalidArgument.Errorf("x-amz-copy-source must be BUCKET/KEY, URL-encoded.")
