@@ -29,9 +29,10 @@ type Engine struct {
 	transports [transportCount]transport.Transport
 
 	// Set only if the engine listens.
-	address   string
-	socket    string // the Unix socket for shared-memory lanes
-	serverTLS *tls.Config
+	address        string
+	guessedAddress bool   // it is one of several
+	socket         string // the Unix socket for shared-memory lanes
+	serverTLS      *tls.Config
 
 	ctx     context.Context // ends at Close
 	cancel  context.CancelCauseFunc
@@ -89,14 +90,30 @@ func (e *Engine) ID() string { return e.id }
 // Addr returns the HOST:PORT to give to others, or "" if the engine does not listen.
 func (e *Engine) Addr() string { return e.address }
 
+// AddrOn is Addr for those on the same network as the other end of a stream. An engine
+// that listens on every interface, and advertises nothing, gives the stream's own.
+func (e *Engine) AddrOn(stream *Stream) string {
+	if !e.guessedAddress {
+		return e.address
+	}
+	_, port, _ := net.SplitHostPort(e.address)
+	return net.JoinHostPort(endpoint(stream.LocalAddr()).Addr().String(), port)
+}
+
 // Connect dials the engine at HOST[:PORT], once, and proves the key to it. ctx
 // governs only the call, not the peer's life.
 func (e *Engine) Connect(ctx context.Context, address string) (*Peer, error) {
+	return e.ConnectAtLeast(ctx, address, e.config.Encrypt)
+}
+
+// ConnectAtLeast is Connect under the stricter of policy and the engine's own. It
+// is for passing on what came from a peer under that peer's Encryption.
+func (e *Engine) ConnectAtLeast(ctx context.Context, address string, policy Encryption) (*Peer, error) {
 	address, err := ParseAddress(address)
 	if err != nil {
 		return nil, err
 	}
-	peer, err := e.dialPeer(ctx, address)
+	peer, err := e.dialPeer(ctx, address, stricter(policy, e.config.Encrypt))
 	if err != nil {
 		return nil, fmt.Errorf("connect to %s: %w", address, callerError(ctx, err))
 	}
@@ -129,7 +146,7 @@ const (
 	maxRedial = time.Second
 )
 
-func (e *Engine) dialPeer(ctx context.Context, address string) (*Peer, error) {
+func (e *Engine) dialPeer(ctx context.Context, address string, policy Encryption) (*Peer, error) {
 	if err := context.Cause(e.ctx); err != nil {
 		return nil, err
 	}
@@ -139,7 +156,7 @@ func (e *Engine) dialPeer(ctx context.Context, address string) (*Peer, error) {
 	if err != nil {
 		return nil, explain(ctx, err)
 	}
-	return e.newPeer(ctx, conn, dialler, address, func() {})
+	return e.newPeer(ctx, conn, dialler, address, policy, func() {})
 }
 
 func dialTCP(ctx context.Context, address string) (net.Conn, error) {

@@ -128,10 +128,10 @@ type terms struct {
 	encrypted bool // whether TCP lanes use TLS
 }
 
-func (e *Engine) greet(conn net.Conn, we side) (terms, error) {
+func (e *Engine) greet(conn net.Conn, we side, policy Encryption) (terms, error) {
 	local, remote := endpoint(conn.LocalAddr()), endpoint(conn.RemoteAddr())
 	ours := wire.Hello{
-		Version: ProtocolVersion, Engine: e.id, Encrypt: e.config.Encrypt.String(),
+		Version: ProtocolVersion, Engine: e.id, Encrypt: policy.String(),
 		Boot: e.boot, Local: local.String(), Remote: remote.String(), Socket: e.socket,
 	}
 	if we == acceptor && e.stats.peers.Load() >= maxPeers {

@@ -39,6 +39,7 @@ func (e *Engine) listen() error {
 	if e.address, err = advertised(port.Addr().(*net.TCPAddr), e.config.Advertise); err != nil {
 		return errors.Join(fmt.Errorf("advertise: %w", err), port.Close())
 	}
+	e.guessedAddress = e.config.Advertise == "" && port.Addr().(*net.TCPAddr).IP.IsUnspecified()
 	e.lobby.capacity, e.lobby.bySource = lobbyCapacity(), map[netip.Addr]*list.List{}
 	// Without the socket peers are told that shared memory is unavailable.
 	if socket, err := shm.Listen(); err == nil {
@@ -88,7 +89,7 @@ func (e *Engine) admit(conn net.Conn, proved func()) {
 	switch {
 	case err != nil:
 	case lane == (wire.ID{}) && overTCP:
-		_, err = e.newPeer(ctx, conn, acceptor, conn.RemoteAddr().String(), proved)
+		_, err = e.newPeer(ctx, conn, acceptor, conn.RemoteAddr().String(), e.config.Encrypt, proved)
 	default:
 		err = e.redeem(ctx, lane, conn, proved)
 	}

@@ -56,7 +56,7 @@ type Peer struct {
 }
 
 // newPeer takes over conn, and calls proved once the other end has proved the key.
-func (e *Engine) newPeer(ctx context.Context, conn net.Conn, we side, address string, proved func()) (*Peer, error) {
+func (e *Engine) newPeer(ctx context.Context, conn net.Conn, we side, address string, policy Encryption, proved func()) (*Peer, error) {
 	p := &Peer{engine: e, address: address, we: we, dialled: conn.RemoteAddr().String(), done: make(chan struct{})}
 	err := duringHandshake(ctx, conn, func() error {
 		secure, err := e.authenticate(conn, we, credentials{secret: []byte(e.config.Key), encrypt: true})
@@ -64,7 +64,7 @@ func (e *Engine) newPeer(ctx context.Context, conn net.Conn, we side, address st
 			return err
 		}
 		proved()
-		if p.terms, err = e.greet(secure, we); err != nil {
+		if p.terms, err = e.greet(secure, we, policy); err != nil {
 			return err
 		}
 		p.session, err = newSession(secure, we, e.config.Timeout)
@@ -138,6 +138,9 @@ func (p *Peer) sayGoodbye() {
 
 // Addr returns the address that was dialled, or that the peer dialled from.
 func (p *Peer) Addr() string { return p.address }
+
+// Encryption returns the stricter of the two ends' policies.
+func (p *Peer) Encryption() Encryption { return p.policy }
 
 // ID returns the other engine's ID, which changes when it restarts.
 func (p *Peer) ID() string { return p.hello.Engine }

@@ -23,6 +23,9 @@ type OpenOptions struct {
 	Expect string
 	// Want says which version of live tensors to take.
 	Want Want
+	// Direct keeps reads of served files out of rings. Without it, checkpoints that read
+	// the same bytes at the same time fetch from each other, if their engines listen.
+	Direct bool
 	// Wait, Timeout, FollowLinks and Logger are as in PullOptions. Timeout is also
 	// how long to wait for a publisher's update to end.
 	Wait, Timeout time.Duration
@@ -104,6 +107,7 @@ func Open(ctx context.Context, engine *headrace.Engine, source Source, opts Open
 	}
 	p, err := prepare("load", "", PullOptions{
 		Filter: opts.Filter, Expect: opts.Expect, Wait: opts.Wait, Timeout: opts.Timeout, FollowLinks: opts.FollowLinks, Logger: opts.Logger,
+		Direct: opts.Direct,
 	})
 	if err != nil {
 		return nil, err
@@ -133,7 +137,7 @@ func newLibrary(ctx context.Context, p *pull, engine *headrace.Engine, source So
 	if source.IsLocal() {
 		return &localLibrary{localOrigin: localOrigin{p, source}, engine: engine, index: index}, nil
 	}
-	from, err := connect(ctx, p, engine, source)
+	from, err := connect(ctx, p, engine, source, p.Wait)
 	if err != nil {
 		return nil, err
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/headrace/headrace"
 )
@@ -20,7 +19,7 @@ type remoteLibrary struct {
 
 // persistAnew gives each call of the checkpoint the whole patience for a lost source.
 func (o *remoteOrigin) persistAnew(ctx context.Context, attempt func(disputed []int64) error) error {
-	o.giveUp, o.doneWhenLost = time.Time{}, -1
+	o.patience = patience{}
 	return o.persist(ctx, o, func(disputed []int64) error {
 		if o.disconnected {
 			return fmt.Errorf("%s from %s: %w", o.verb, o.source.address, headrace.ErrPeerLost)

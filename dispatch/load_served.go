@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/gather"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
+	"github.com/headrace/headrace/dispatch/internal/ring"
 )
 
 const (
@@ -30,11 +30,9 @@ type servedFiles struct {
 // A sealedOffer is an offer with all its hashes.
 type sealedOffer struct {
 	*remoteOffer
-	via    *headrace.Peer
 	hashes [][]manifest.Hash // for each entry
-	// One for each worker, made on first use.
-	fetchers []*remoteFetcher
-	windows  [gatherers]*dialogue
+	// One for each gatherer, made on first use.
+	windows [gatherers]*dialogue
 }
 
 func (s *servedFiles) open(ctx context.Context, want Want, disputed []int64) (*contents, error) {
@@ -101,18 +99,15 @@ func (s *servedFiles) seal(ctx context.Context, expect string, disputed []int64)
 	if err != nil {
 		return nil, err
 	}
-	var all, next []manifest.Hash
-	for ; err == nil; next, err = offered.Hashes(ctx) {
-		all = append(all, next...)
-	}
-	if err == io.EOF { //nolint:errorlint // only a bare EOF is the seal
+	all, err := allHashes(ctx, offered)
+	if err == nil {
 		err = offered.listing.CheckVersion(offered.Version(), expect)
 	}
 	if err != nil {
 		offered.Close()
 		return nil, err
 	}
-	o := &sealedOffer{remoteOffer: offered, via: s.peer, fetchers: make([]*remoteFetcher, max(workers, gatherers))}
+	o := &sealedOffer{remoteOffer: offered}
 	for _, entry := range offered.listing.Entries {
 		count := manifest.Chunks(entry.Size)
 		o.hashes, all = append(o.hashes, all[:count]), all[count:]
@@ -130,7 +125,8 @@ func (o *sealedOffer) Close() {
 }
 
 // chunkJobs are each one chunk to fetch whole, or parts of a few for the server to gather.
-type chunkJobs struct{ whole, gathered []*job }
+// The destinations get every byte of a covered chunk, so it can be relayed from there.
+type chunkJobs struct{ covered, whole, gathered []*job }
 
 func (o *sealedOffer) plan(l *load) *chunkJobs {
 	var order []*job
@@ -150,7 +146,10 @@ func (o *sealedOffer) plan(l *load) *chunkJobs {
 	}
 	jobs, filling := new(chunkJobs), new(job)
 	for _, j := range order {
-		if length := int64(j.chunks[0].Length); j.bytes >= length-length/wasteShare || len(j.pieces) > gather.MaxRuns/gather.MaxChunks {
+		if j.covers() {
+			jobs.covered = append(jobs.covered, j)
+			continue
+		} else if length := int64(j.chunks[0].Length); j.bytes >= length-length/wasteShare || len(j.pieces) > gather.MaxRuns/gather.MaxChunks {
 			jobs.whole = append(jobs.whole, j)
 			continue
 		}
@@ -165,43 +164,43 @@ func (o *sealedOffer) plan(l *load) *chunkJobs {
 
 // run verifies bytes in a worker's buffer, so that no wrong one reaches a destination.
 func (o *sealedOffer) run(ctx context.Context, l *load, jobs *chunkJobs) error {
-	err := runJobs(ctx, jobs.whole, workers, func(ctx context.Context, worker int, j *job) error { return o.moveWhole(ctx, l, worker, j) })
-	if err != nil {
+	if err := o.moveWhole(ctx, l, jobs.covered, true); err != nil {
+		return err
+	}
+	if err := o.moveWhole(ctx, l, jobs.whole, false); err != nil {
 		return err
 	}
 	return runJobs(ctx, jobs.gathered, gatherers, func(ctx context.Context, worker int, j *job) error { return o.moveGathered(ctx, l, worker, j) })
 }
 
-func (o *sealedOffer) fetcher(worker int) (_ *remoteFetcher, err error) {
-	if o.fetchers[worker] == nil {
-		o.fetchers[worker], err = o.newFetcher()
+func (o *sealedOffer) moveWhole(ctx context.Context, l *load, jobs []*job, relay bool) error {
+	if len(jobs) == 0 {
+		return nil
 	}
-	return o.fetchers[worker], err
-}
-
-func (o *sealedOffer) moveWhole(ctx context.Context, l *load, worker int, j *job) error {
-	f, err := o.fetcher(worker)
-	if err != nil {
-		return err
+	sink := newMemorySink(l, jobs, &o.buffers)
+	var store ring.Store
+	if relay {
+		store = sink
 	}
-	data, err := f.Fetch(ctx, j.chunks)
-	if err != nil {
-		return err
+	run := o.startRun(ctx, o.engine, o.remoteOffer, pipeline.Plan{Only: sink.chunks, Sink: sink}, store)
+	defer run.leave()
+	err := run.Wait()
+	if err == nil {
+		run.linger()
 	}
-	if manifest.Sum(data) != j.chunks[0].Hash {
-		return pipeline.Mismatch(o.listing, j.chunks[0])
-	}
-	o.Progress.counters.Fetched.Add(int64(len(data)))
-	return l.deliver(ctx, f.buffer, f.start-j.chunks[0].Offset, j.pieces)
+	return err
 }
 
 func (o *sealedOffer) moveGathered(ctx context.Context, l *load, worker int, j *job) error {
-	f, err := o.fetcher(worker)
-	if err == nil && o.windows[worker] == nil {
-		o.windows[worker], err = o.openWindow(ctx)
-	}
+	b, err := o.buffers.take()
 	if err != nil {
 		return err
+	}
+	defer b.Close()
+	if o.windows[worker] == nil {
+		if o.windows[worker], err = o.openWindow(ctx); err != nil {
+			return err
+		}
 	}
 	w := o.windows[worker]
 	verified, hash, err := fill(ctx, w, o.parts(j))
@@ -210,7 +209,7 @@ func (o *sealedOffer) moveGathered(ctx context.Context, l *load, worker int, j *
 	} else if verified < len(j.chunks) {
 		return pipeline.Mismatch(o.listing, j.chunks[verified])
 	}
-	data, err := f.read(ctx, w.window, []headrace.Span{{Local: f.start, Length: j.bytes}}, j.bytes)
+	data, err := b.Read(ctx, w.window, []headrace.Span{{Length: j.bytes}})
 	if err != nil {
 		return err
 	}
@@ -218,7 +217,7 @@ func (o *sealedOffer) moveGathered(ctx context.Context, l *load, worker int, j *
 		return pipeline.Mismatch(o.listing, j.chunks[0])
 	}
 	o.Progress.counters.Fetched.Add(j.bytes)
-	return l.deliver(ctx, f.buffer, f.start, packed(j.pieces))
+	return l.deliver(ctx, b.region, b.start, packed(j.pieces))
 }
 
 // parts sorts a job's pieces, which are in the order of its chunks, by chunk.

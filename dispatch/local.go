@@ -46,7 +46,7 @@ func (o *localOrigin) list(ctx context.Context, _ []int64) (offer, error) {
 	if _, err := hasher.CheckVersion(ctx, t, o.expected()); err != nil {
 		return nil, err
 	}
-	return &localOffer{hasher.Catalog(t), t, &o.paths}, nil
+	return &localOffer{hasher.Catalog(t), t, o}, nil
 }
 
 func (o *localOrigin) regain(_ context.Context, err error) error { return err }
@@ -54,15 +54,17 @@ func (o *localOrigin) close()                                    {}
 
 type localOffer struct {
 	*tree.Catalog
-	tree  *tree.Tree
-	paths *pathsUsed
+	tree   *tree.Tree
+	origin *localOrigin
 }
 
-func (o *localOffer) lookahead() int { return localLookahead }
-func (o *localOffer) acknowledge()   {}
+func (o *localOffer) lookahead() int              { return localLookahead }
+func (o *localOffer) acknowledge()                {}
+func (o *localOffer) tracker() *remoteOffer       { return nil }
+func (o *localOffer) supplies() []pipeline.Supply { return o.origin.supplyFrom(o, o.origin.source) }
 
 func (o *localOffer) NewFetcher() (pipeline.Fetcher, error) {
-	o.paths.add("local", false)
+	o.origin.paths.add("local", false)
 	return &localFetcher{o.tree.Open(), make([]byte, pipeline.BatchBytes)}, nil
 }
 

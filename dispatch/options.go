@@ -5,6 +5,7 @@
 package dispatch
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -83,6 +84,16 @@ type PullOptions struct {
 	Timeout time.Duration
 	// FollowLinks lets links in a local source lead out of its tree.
 	FollowLinks bool
+	// Direct keeps the pull out of the ring of its server's pullers. Without it the
+	// pull fetches from them, and relays to them if its engine listens.
+	Direct bool
+	// Rate, unless it is 0, is the most bytes a second to fetch, and again to relay.
+	Rate int64
+	// Reuse is an older tree on this machine, which may be missing. Chunks that it has
+	// at the same path and offset are copied and not fetched.
+	Reuse string
+	// Link is the path of a symbolic link, which is switched to dest once that is whole.
+	Link string
 	// Progress, if not nil, is kept up to date for the caller to poll.
 	Progress *Progress
 	// Logger is silent if nil.
@@ -134,6 +145,10 @@ func (o PullOptions) Validate() error {
 		return fmt.Errorf("%q is not a version id or Hub commit, which has 12 to 64 hexadecimal digits", o.Expect)
 	case o.Stale < StaleRefuse || o.Stale > StaleKeep:
 		return fmt.Errorf("the choice for stale files is %v", o.Stale)
+	case o.Rate < 0:
+		return fmt.Errorf("the rate of %d bytes a second is negative", o.Rate)
+	case o.Link != "" && o.HubCache:
+		return errors.New("a link cannot point to a model in the Hub's cache, which has references of its own")
 	case o.Timeout < 0 || o.Wait < 0:
 		return fmt.Errorf("the timeout of %v or the wait of %v is negative", o.Timeout, o.Wait)
 	}

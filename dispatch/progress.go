@@ -19,10 +19,11 @@ const (
 	PhaseTransferring
 	PhaseCommitting
 	PhaseDone
+	PhaseVerifying // a destination that may be the expected version; it comes first
 )
 
 func (p Phase) String() string {
-	return nameOf([]string{"connecting", "listing", "waiting", "transferring", "committing", "done"}, p)
+	return nameOf([]string{"connecting", "listing", "waiting", "transferring", "committing", "done", "verifying"}, p)
 }
 
 // Progress counts the work of one pull. The zero value is ready for use, and
@@ -88,4 +89,35 @@ func (p *pathsUsed) add(transport string, encrypted bool) {
 
 func (p *pathsUsed) summary() (transport string, encrypted bool) {
 	return cmp.Or(p.transport, "none"), p.transport != "" && !p.plain
+}
+
+// shares counts the bytes of each source and relay.
+type shares struct {
+	mu        sync.Mutex
+	addresses []string
+	bytes     map[string]*atomic.Int64
+}
+
+func (s *shares) of(address string) *atomic.Int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.bytes == nil {
+		s.bytes = map[string]*atomic.Int64{}
+	}
+	if s.bytes[address] == nil {
+		s.addresses, s.bytes[address] = append(s.addresses, address), new(atomic.Int64)
+	}
+	return s.bytes[address]
+}
+
+// list leaves out those that gave nothing, but for the first few.
+func (s *shares) list(first int) (results []SourceResult) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i, address := range s.addresses {
+		if bytes := s.bytes[address].Load(); bytes > 0 || i < first {
+			results = append(results, SourceResult{address, bytes})
+		}
+	}
+	return results
 }

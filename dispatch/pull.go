@@ -8,6 +8,8 @@ import (
 	"runtime"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/chmod"
 	"github.com/headrace/headrace/dispatch/internal/dirsink"
@@ -30,7 +32,7 @@ type Result struct {
 	Sources      []SourceResult
 }
 
-// A SourceResult is one source's share of a pull.
+// A SourceResult is the share of a source, or of a relay that gave any bytes.
 type SourceResult struct {
 	Address string
 	Bytes   int64
@@ -49,7 +51,9 @@ type origin interface {
 // An offer is one attempt's view of an origin.
 type offer interface {
 	pipeline.Catalog
-	pipeline.Source
+	supplies() []pipeline.Supply
+	// tracker returns the offer of the server that introduces its pullers, or nil.
+	tracker() *remoteOffer
 	// lookahead is for pipeline.Plan.
 	lookahead() int
 	// acknowledge tells the origin that the pull has succeeded.
@@ -57,67 +61,98 @@ type offer interface {
 	Close()
 }
 
-// A pull is one call of Pull, or an open checkpoint, which has no dest.
+// A pull is one call of Pull or Relay, or an open checkpoint, which has no dest.
 type pull struct {
 	PullOptions
-	verb  string // for messages
-	dest  string
-	sink  dirsink.Options
-	paths pathsUsed
+	verb   string // for messages
+	dest   string
+	sink   dirsink.Options
+	limit  *rate.Limiter
+	paths  pathsUsed
+	shares shares
 	// furthest and waits rise with progress that fetches nothing.
 	furthest, waits int64
 }
 
-// Pull makes dest a verified copy of the source, and moves only what dest lacks.
-// If it fails or is cancelled, dest is as it was and the next call resumes; one
-// that fails within its commit leaves that for the next call to finish. Of
-// several pulls into one dest, one writes while the others wait.
-// engine may be nil unless the source is a peer. There can be only one source.
-func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest string, opts PullOptions) (Result, error) {
+// Pull makes dest a verified copy of the sources, which are copies of one tree, and
+// moves only what dest lacks. If it fails or is cancelled, dest is as it was and the
+// next call resumes; one that fails within its commit leaves that for the next call
+// to finish. Of several pulls into one dest, one writes while the others wait.
+//
+// Once dest is whole, Progress says PhaseDone. Pull may then stay up to ten seconds for
+// pullers that fetch from it. engine may be nil unless a source is a peer.
+func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest string, opts PullOptions) (result Result, _ error) {
 	began := time.Now()
 	p, err := newPull(sources, dest, opts)
 	if err != nil {
 		return Result{}, err
 	}
-	if err := dirsink.Recover(ctx, dest, p.sink); err != nil {
+	if err := cmp.Or(checkLink(p.Link), dirsink.Recover(ctx, dest, p.sink)); err != nil {
 		return Result{}, err
 	}
-	source := sources[0]
-	if source.scheme != nil {
-		return p.pullUpstream(ctx, engine, source, began)
-	}
-	var from origin = &localOrigin{p, source}
-	if !source.IsLocal() {
-		if from, err = connect(ctx, p, engine, source); err != nil {
-			return Result{}, err
+	// conclude follows the commit, while what it leaves open still relays.
+	conclude := func(done Result) error {
+		if err := switchLink(p.Link, dest); err != nil {
+			return err
 		}
+		result = done
+		result.FetchedBytes, result.Duration, result.Sources = p.Progress.counters.Fetched.Load(), time.Since(began), p.shares.list(len(sources))
+		result.Transport, result.Encrypted = p.paths.summary()
+		p.Progress.enter(PhaseDone)
+		return nil
 	}
-	defer from.close()
-
-	// Each attempt keeps what the last had staged, as far as that matches the source as it is then.
-	var result Result
-	err = p.persist(ctx, from, func(disputed []int64) (err error) {
-		result, err = p.attempt(ctx, from, disputed)
-		return err
-	})
-	if err != nil {
+	if err := p.fetch(ctx, engine, sources, conclude); err != nil {
 		return Result{}, cmp.Or(ctx.Err(), err)
 	}
-	p.Progress.enter(PhaseDone)
-	result.FetchedBytes, result.Duration = p.Progress.counters.Fetched.Load(), time.Since(began)
-	result.Transport, result.Encrypted = p.paths.summary()
-	result.Sources = []SourceResult{{cmp.Or(source.address, source.text), result.FetchedBytes}}
 	return result, nil
 }
 
-func newPull(sources []Source, dest string, opts PullOptions) (*pull, error) {
+func (p *pull) fetch(ctx context.Context, engine *headrace.Engine, sources []Source, conclude func(Result) error) error {
+	if result, whole := p.findWhole(ctx); whole {
+		return conclude(result)
+	}
+	if sources[0].scheme != nil {
+		result, err := p.pullUpstream(ctx, engine, sources[0])
+		if err != nil {
+			return err
+		}
+		return conclude(result)
+	}
+	from, err := p.openOrigin(ctx, engine, sources)
+	if err != nil {
+		return err
+	}
+	defer from.close()
+	// Each attempt keeps what the last had staged, as far as that matches the source as it is then.
+	return p.persist(ctx, from, func(disputed []int64) error { return p.attempt(ctx, engine, from, disputed, conclude) })
+}
+
+func (p *pull) openOrigin(ctx context.Context, engine *headrace.Engine, sources []Source) (origin, error) {
 	switch {
-	case len(sources) != 1:
-		return nil, fmt.Errorf("a pull takes one source, not %d", len(sources))
-	case dest == "":
+	case len(sources) > 1:
+		return newCopies(p, engine, sources), nil
+	case sources[0].IsLocal():
+		return &localOrigin{p, sources[0]}, nil
+	}
+	return connect(ctx, p, engine, sources[0], p.Wait)
+}
+
+func newPull(sources []Source, dest string, opts PullOptions) (*pull, error) {
+	if dest == "" {
 		return nil, errors.New("the destination is empty")
 	}
-	return prepare("pull", dest, opts)
+	if err := CheckSources(sources); err != nil {
+		return nil, err
+	}
+	p, err := prepare("pull", dest, opts)
+	if err != nil {
+		return nil, err
+	}
+	for _, source := range sources {
+		p.shares.of(source.name())
+	}
+	p.sink.Selection = fmt.Sprintf("%q %q", sources[0].subdir, opts.Filter)
+	return p, nil
 }
 
 // prepare checks the options, and fills in their defaults.
@@ -130,11 +165,11 @@ func prepare(verb, dest string, opts PullOptions) (*pull, error) {
 		opts.Progress = new(Progress)
 	}
 	opts.Progress.reset()
-	p := &pull{PullOptions: opts, verb: verb, dest: dest}
+	p := &pull{PullOptions: opts, verb: verb, dest: dest, limit: pipeline.NewLimit(opts.Rate)}
 	filter, errFilter := opts.Filter.compile()
 	modes, errModes := chmod.Parse(opts.Chmod)
 	p.sink = dirsink.Options{
-		DeleteStale: p.Stale == StaleDelete, KeepStale: p.Stale == StaleKeep, Filter: filter, Chmod: modes,
+		DeleteStale: p.Stale == StaleDelete, KeepStale: p.Stale == StaleKeep, Filter: filter, Chmod: modes, Reuse: p.Reuse,
 		Patience: p.Timeout, OnWait: p.noteWait, Logger: p.Logger,
 	}
 	return p, cmp.Or(errFilter, errModes)
@@ -177,26 +212,24 @@ func (p *pull) persist(ctx context.Context, from origin, attempt func(disputed [
 	}
 }
 
-func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Result, error) {
+func (p *pull) attempt(ctx context.Context, engine *headrace.Engine, from origin, disputed []int64, conclude func(Result) error) error {
 	p.Progress.enter(PhaseListing)
 	offered, err := from.list(ctx, disputed)
 	if err != nil {
-		return Result{}, err
+		return err
 	}
 	defer offered.Close()
 	listing := offered.Listing()
 	sink, err := p.openSink(ctx, listing)
 	if err != nil {
-		return Result{}, err
+		return err
 	}
 	defer sink.Close()
 
 	p.Progress.start(PhaseTransferring, listing.Files, listing.Bytes)
-	err = pipeline.Run(ctx, pipeline.Plan{
-		Catalog: offered, Supplies: []pipeline.Supply{{Source: offered, Workers: workers}}, Sink: sink,
-		Lookahead: offered.lookahead(), Counters: &p.Progress.counters,
-	})
-	if err == nil {
+	run := p.startRun(ctx, engine, offered, pipeline.Plan{Sink: sink}, sinkStore{sink})
+	defer run.leave()
+	if err = run.Wait(); err == nil {
 		err = listing.CheckVersion(offered.Version(), p.expected())
 	}
 	if err == nil {
@@ -204,10 +237,13 @@ func (p *pull) attempt(ctx context.Context, from origin, disputed []int64) (Resu
 		err = sink.Commit(offered.Version())
 	}
 	if err != nil {
-		return Result{}, sink.Explain(err)
+		return sink.Explain(err)
 	}
 	offered.acknowledge()
-	return Result{Version: offered.Version(), Commit: listing.Commit(), Files: listing.Files, Bytes: listing.Bytes}, nil
+	if err = conclude(Result{Version: offered.Version(), Commit: listing.Commit(), Files: listing.Files, Bytes: listing.Bytes}); err == nil {
+		run.linger()
+	}
+	return err
 }
 
 // workers is twice the cores, so that one waits for the network or the disk

@@ -6,13 +6,11 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"sync"
 	"time"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
-	"github.com/headrace/headrace/internal/memory"
 )
 
 const (
@@ -35,22 +33,20 @@ type remoteOrigin struct {
 	// disconnected means that peer has been closed, and no other has taken its place.
 	disconnected bool
 
-	// A lost source is tried until giveUp, which only progress puts off.
-	giveUp       time.Time
-	doneWhenLost int64
+	patience
 }
 
-func connect(ctx context.Context, p *pull, engine *headrace.Engine, source Source) (*remoteOrigin, error) {
+func connect(ctx context.Context, p *pull, engine *headrace.Engine, source Source, wait time.Duration) (*remoteOrigin, error) {
 	if engine == nil {
 		return nil, fmt.Errorf("pull from %s: a source that is not local needs an engine", source.address)
 	}
-	peer, err := engine.Await(ctx, source.address, p.Wait)
+	peer, err := engine.Await(ctx, source.address, wait)
 	if _, unknown := errors.AsType[*net.DNSError](err); unknown && source.maybePath {
 		return nil, fmt.Errorf("%q is neither a path here nor a host: %w", source.text, err)
 	} else if err != nil {
 		return nil, err
 	}
-	return &remoteOrigin{pull: p, engine: engine, source: source, peer: peer, doneWhenLost: -1}, nil
+	return &remoteOrigin{pull: p, engine: engine, source: source, peer: peer}, nil
 }
 
 func (o *remoteOrigin) close() {
@@ -58,19 +54,34 @@ func (o *remoteOrigin) close() {
 	_ = o.peer.Close()
 }
 
-func (o *remoteOrigin) regain(ctx context.Context, lost error) error {
+// patience is how long lost sources are tried.
+type patience struct {
+	// giveUp is zero before the first loss, and only progress puts it off.
+	giveUp       time.Time
+	doneWhenLost int64
+}
+
+// outlasts reports whether lost is the loss of a source, which may come back.
+func (w *patience) outlasts(p *pull, source string, lost error) bool {
 	timedOut := errors.Is(lost, headrace.ErrTimeout)
-	restarting := errors.Is(lost, headrace.ErrNoListener) && (o.Wait > 0 || !o.giveUp.IsZero())
+	restarting := errors.Is(lost, headrace.ErrNoListener) && (p.Wait > 0 || !w.giveUp.IsZero())
 	if !timedOut && !restarting && !errors.Is(lost, headrace.ErrPeerLost) && !errors.Is(lost, headrace.ErrExportClosed) {
-		return lost
+		return false
 	}
-	if done := o.advance(); done > o.doneWhenLost {
-		patience := o.Timeout
+	if done := p.advance(); done > w.doneWhenLost || w.giveUp.IsZero() {
+		wait := p.Timeout
 		if timedOut { // that time is spent, but the name may lead to a new server by now
-			patience /= 4
+			wait /= 4
 		}
-		o.doneWhenLost, o.giveUp = done, time.Now().Add(max(o.Wait, patience))
-		o.Logger.Warn("lost the source; trying it again", "source", o.source.address, "for", max(o.Wait, patience), "error", lost)
+		w.doneWhenLost, w.giveUp = done, time.Now().Add(max(p.Wait, wait))
+		p.Logger.Warn("lost the source; trying it again", "source", source, "for", max(p.Wait, wait), "error", lost)
+	}
+	return true
+}
+
+func (o *remoteOrigin) regain(ctx context.Context, lost error) error {
+	if !o.outlasts(o.pull, o.source.address, lost) {
+		return lost
 	}
 	o.close()
 	o.Progress.enter(PhaseConnecting)
@@ -102,7 +113,7 @@ func (o *remoteOrigin) request(ctx context.Context, expect string, disputed []in
 	if err != nil {
 		return nil, err
 	}
-	r := &remoteOffer{remoteOrigin: o, stream: stream, manifest: manifest.NewReader(stream)}
+	r := &remoteOffer{remoteOrigin: o, stream: stream, manifest: manifest.NewReader(stream), via: o.peer, buffers: bufferPool{engine: o.engine, paths: &o.paths}}
 	err = stream.await(ctx, func() error {
 		request := manifest.Request{
 			Subdir: o.source.subdir, Include: o.Filter.Include, Exclude: o.Filter.Exclude,
@@ -132,12 +143,8 @@ type remoteOffer struct {
 	manifest *manifest.Reader
 	listing  *manifest.Listing
 	files    *headrace.Remote
-
-	buffers struct {
-		sync.Mutex
-		regions []*headrace.Region
-		used    int64 // in all
-	}
+	via      *headrace.Peer
+	buffers  bufferPool
 }
 
 func (r *remoteOffer) Hashes(ctx context.Context) (hashes []manifest.Hash, err error) {
@@ -152,12 +159,17 @@ func (r *remoteOffer) Listing() *manifest.Listing { return r.listing }
 func (r *remoteOffer) Version() string            { return r.manifest.Version() }
 func (r *remoteOffer) lookahead() int             { return remoteLookahead }
 
+func (r *remoteOffer) tracker() *remoteOffer       { return r }
+func (r *remoteOffer) supplies() []pipeline.Supply { return r.supplyFrom(r, r.source) }
+
 func (r *remoteOffer) sendReceipt() { _, _ = io.WriteString(r.stream, manifest.Receipt) }
 
-// acknowledge waits for the server to end the stream, or the end of the connection
+func (r *remoteOffer) acknowledge() { r.acknowledgeWithin(receiptWait) }
+
+// acknowledgeWithin waits for the server to end the stream, or the end of the connection
 // could cut the receipt off.
-func (r *remoteOffer) acknowledge() {
-	defer time.AfterFunc(min(r.Timeout, receiptWait), func() { _ = r.stream.Close() }).Stop()
+func (r *remoteOffer) acknowledgeWithin(wait time.Duration) {
+	defer time.AfterFunc(min(r.Timeout, wait), func() { _ = r.stream.Close() }).Stop()
 	r.sendReceipt()
 	_, _ = io.Copy(io.Discard, r.stream)
 }
@@ -165,56 +177,24 @@ func (r *remoteOffer) acknowledge() {
 func (r *remoteOffer) Close() {
 	_ = r.files.Close()
 	_ = r.stream.Close()
-	for _, region := range r.buffers.regions {
-		_ = region.Close()
-	}
+	r.buffers.close()
 }
 
-// NewFetcher has fetchers share regions, each of one huge page.
-func (r *remoteOffer) NewFetcher() (pipeline.Fetcher, error) { return r.newFetcher() }
-
-func (r *remoteOffer) newFetcher() (*remoteFetcher, error) {
-	b := &r.buffers
-	b.Lock()
-	defer b.Unlock()
-	start := b.used % memory.HugePage
-	if start == 0 {
-		region, err := r.engine.Alloc(memory.HugePage)
-		if err != nil {
-			return nil, err
-		}
-		b.regions = append(b.regions, region)
-	}
-	b.used += pipeline.BatchBytes
-	return &remoteFetcher{offer: r, buffer: b.regions[len(b.regions)-1], start: start}, nil
+func (r *remoteOffer) NewFetcher() (pipeline.Fetcher, error) {
+	b, err := r.buffers.take()
+	return &remoteFetcher{buffer: b, offer: r}, err
 }
 
 type remoteFetcher struct {
-	offer  *remoteOffer
-	buffer *headrace.Region
-	start  int64 // of its part
-	spans  []headrace.Span
+	*buffer
+	offer *remoteOffer
+	spans []headrace.Span
 }
 
 func (f *remoteFetcher) Fetch(ctx context.Context, chunks []pipeline.Chunk) ([]byte, error) {
 	f.spans = f.spans[:0]
-	used := f.start
 	for _, chunk := range chunks {
-		offset := f.offer.listing.Entries[chunk.Entry].Offset + chunk.Offset
-		f.spans = append(f.spans, headrace.Span{Local: used, Remote: offset, Length: int64(chunk.Length)})
-		used += int64(chunk.Length)
+		f.spans = append(f.spans, headrace.Span{Remote: f.offer.listing.Entries[chunk.Entry].Offset + chunk.Offset, Length: int64(chunk.Length)})
 	}
-	return f.read(ctx, f.offer.files, f.spans, used-f.start)
+	return f.Read(ctx, f.offer.files, f.spans)
 }
-
-// read returns the first size bytes of the fetcher's part, which the caller must verify.
-func (f *remoteFetcher) read(ctx context.Context, from *headrace.Remote, spans []headrace.Span, size int64) ([]byte, error) {
-	result, err := from.Read(ctx, f.buffer, spans, headrace.CallerChecks())
-	if err != nil {
-		return nil, err
-	}
-	f.offer.paths.add(result.Transport.String(), result.Encrypted)
-	return f.buffer.Bytes()[f.start:][:size], nil
-}
-
-func (f *remoteFetcher) Close() {}

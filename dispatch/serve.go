@@ -10,6 +10,7 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
+	"github.com/headrace/headrace/dispatch/internal/ring"
 	"github.com/headrace/headrace/dispatch/internal/tree"
 )
 
@@ -26,6 +27,7 @@ type Server struct {
 	listeners listeners
 	logger    *slog.Logger
 	stock     stock
+	tracker   *ring.Tracker
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -68,6 +70,8 @@ type ServeStats struct {
 	FinishedPulls int64
 	// FailedPulls ended in any other way, at either end.
 	FailedPulls int64
+	// RingMembers is how many pullers are relaying to each other now.
+	RingMembers int64
 }
 
 // ServeProgress says how far a server has come with its first reading of the tree.
@@ -92,7 +96,12 @@ func Serve(engine *headrace.Engine, source string, opts ServeOptions) (_ *Server
 		stop()
 		return nil, err
 	}
-	if s.listeners, err = listen(engine, gatherStream); err != nil {
+	if s.listeners, err = listen(engine, gatherStream); err == nil {
+		if s.tracker, err = ring.Track(engine); err != nil {
+			_ = s.listeners.close()
+		}
+	}
+	if err != nil {
 		stop()
 		s.stock.close()
 		return nil, fmt.Errorf("serve %q: %w", source, err)
@@ -126,7 +135,7 @@ func (s *Server) Progress() ServeProgress { return s.stock.progress() }
 
 // Stats returns the current counts.
 func (s *Server) Stats() ServeStats {
-	return ServeStats{s.pulls.active.Load(), s.pulls.finished.Load(), s.pulls.failed.Load()}
+	return ServeStats{s.pulls.active.Load(), s.pulls.finished.Load(), s.pulls.failed.Load(), int64(s.tracker.Members())}
 }
 
 // IsReady reports, without waiting, whether the tree has been hashed once and the
@@ -149,6 +158,7 @@ func (s *Server) Close() error {
 	s.closed.Store(true)
 	s.stop()
 	s.running.Wait()
+	s.tracker.Close()
 	s.stock.close()
 	return s.listeners.close()
 }

@@ -1,11 +1,9 @@
 package dispatch
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/dirsink"
@@ -46,7 +44,7 @@ func (p *pull) openUpstream(engine *headrace.Engine, source Source) (*upstreamPu
 }
 
 // pullUpstream is Pull for an upstream.
-func (p *pull) pullUpstream(ctx context.Context, engine *headrace.Engine, source Source, began time.Time) (result Result, _ error) {
+func (p *pull) pullUpstream(ctx context.Context, engine *headrace.Engine, source Source) (result Result, _ error) {
 	u, err := p.openUpstream(engine, source)
 	if err != nil {
 		return Result{}, err
@@ -56,14 +54,8 @@ func (p *pull) pullUpstream(ctx context.Context, engine *headrace.Engine, source
 		result, err = u.download(ctx, selected)
 		return err
 	})
-	if err != nil {
-		return Result{}, cmp.Or(ctx.Err(), err)
-	}
-	p.Progress.enter(PhaseDone)
-	result.FetchedBytes, result.Duration = p.Progress.counters.Fetched.Load(), time.Since(began)
-	result.Transport, result.Encrypted = p.paths.summary()
-	result.Sources = []SourceResult{{Address: source.text, Bytes: result.FetchedBytes}}
-	return result, nil
+	p.shares.of(source.name()).Store(p.Progress.counters.Fetched.Load())
+	return result, err
 }
 
 // repeat makes attempts until one succeeds, for as long as another could.
@@ -128,7 +120,9 @@ func (u *upstreamPull) begin(ctx context.Context, selected *upstream.Selection) 
 		return nil, err
 	}
 	u.Progress.start(PhaseTransferring, selected.Listing.Files, selected.Listing.Bytes)
-	return upstream.NewDownload(selected, sink, &u.Progress.counters), nil
+	d := upstream.NewDownload(selected, sink, &u.Progress.counters)
+	d.Limit = u.limit
+	return d, nil
 }
 
 func (u *upstreamPull) finish(ctx context.Context, d *upstream.Download) (Result, error) {

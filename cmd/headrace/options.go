@@ -114,6 +114,15 @@ func parseSize(text string) (int64, error) {
 	return int64(size), nil
 }
 
+// parseRate takes bytes a second. A small b, as in 100Mb or 1Gbit, usually means bits.
+func parseRate(text string) (int64, error) {
+	size := strings.TrimSuffix(text, "/s")
+	if lower := strings.ToLower(size); strings.HasSuffix(size, "b") || strings.Contains(lower, "bit") || strings.HasSuffix(lower, "bps") {
+		return 0, errors.New("the rate is in bytes a second, such as 200MB; divide bits by 8")
+	}
+	return parseSize(size)
+}
+
 func parseCount(text string) (int, error) {
 	count, err := strconv.Atoi(text)
 	if err != nil || count < 1 {

@@ -1,8 +1,10 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -12,19 +14,24 @@ import (
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
 	"github.com/headrace/headrace/hub"
+	"github.com/headrace/headrace/internal/metrics"
 )
 
 func pullCommand() *cobra.Command {
 	var config headrace.Config
 	var opts dispatch.PullOptions
+	var fleet fleetOptions
 	cmd := &cobra.Command{
-		Use:   "pull SOURCE DEST",
+		Use:   "pull SOURCE... DEST",
 		Short: "Make DEST a verified copy of a served or local tree, or of a model of the Hub",
 		Long: `Make DEST a verified copy of a served or local tree, moving only what it lacks.
 
 A SOURCE is HOST[:PORT][/SUBDIR], hf://ORG/NAME[@REV], or a local directory or
 file. Text that could be either a host or a path is a path if it exists;
-headrace://HOST is always a host. A pull that was stopped resumes.`,
+headrace://HOST is always a host. A pull that was stopped resumes.
+
+Pullers of one server relay to each other, so that it sends the tree about once.
+Several SOURCEs are copies of one tree, and share the work by their speed.`,
 		Example: "  headrace pull gpu-01 ./llama\n  headrace pull '[fd00::1]:9000/tokenizer' ./tokenizer --transport rdma --wait 2m",
 	}
 	dialOptions(cmd, &config, &opts.Wait)
@@ -33,14 +40,20 @@ headrace://HOST is always a host. A pull that was stopped resumes.`,
 	cmd.Flags().BoolVar(&opts.HubCache, "hub-cache", false, "write the layout of the Hub's cache; DEST, if it is left out, is the one that from_pretrained reads")
 	choice(cmd, &opts.Stale, "stale", "delete|keep", "", "what to do with files that an earlier pull wrote and the source lacks")
 	cmd.Flags().StringVar(&opts.Chmod, "chmod", "", "change the modes that arrive by `RULES` such as a+rX or D755,F644")
-	cmd.Flags().Bool("direct", false, "use only the named sources and relay to nobody, as every pull does")
+	cmd.Flags().StringVar(&opts.Reuse, "reuse", "", "take unchanged chunks from the older tree in `DIR`, if it exists")
+	cmd.Flags().StringVar(&opts.Link, "link", "", "once DEST is whole, switch the symbolic link at `PATH` to it")
+	option(cmd, &opts.Rate, parseRate, "rate", "SIZE", "", "the most bytes a second to fetch, and again to relay (default no limit)")
+	cmd.Flags().BoolVar(&opts.Direct, "direct", false, "use only the named sources, and relay to nobody")
+	cmd.Flags().BoolVar(&fleet.stay, "stay", false, "go on relaying after the pull, until interrupted")
+	listenOptions(cmd, &config, ":0", "where to listen for other pullers; port 0 takes a free one")
+	metricsOption(cmd, &fleet.metrics)
 	asJSON := jsonOption(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if cache := hub.DefaultCache(); opts.HubCache && len(args) == 1 && cache != "" {
 			args = append(args, string(cache))
 		}
-		if err := takes(2, 2, "one SOURCE and DEST")(cmd, args); err != nil {
+		if err := takes(2, math.MaxInt, "SOURCE and DEST")(cmd, args); err != nil {
 			return usageError{err}
 		}
 		dest := args[len(args)-1]
@@ -54,7 +67,7 @@ headrace://HOST is always a host. A pull that was stopped resumes.`,
 				return usageError{err}
 			}
 		}
-		if err := opts.Validate(); err != nil {
+		if err := cmp.Or(opts.Validate(), dispatch.CheckSources(sources)); err != nil {
 			return usageError{err}
 		}
 		if err := settleTransport(&config); err != nil {
@@ -64,27 +77,38 @@ headrace://HOST is always a host. A pull that was stopped resumes.`,
 		// one for each core, others would wait while a core is idle.
 		runtime.GOMAXPROCS(2 * runtime.GOMAXPROCS(0))
 		debug.SetGCPercent(50) // the heap is the listing, which lives as long as the pull
-		result, err := pull(cmd.Context(), config, sources, dest, opts)
-		if err != nil {
-			return err
-		}
-		if *asJSON {
-			return stdout.json(newPullRecord(result))
-		}
-		return stdout.print("%s", describePull(result))
+		return pull(cmd.Context(), config, sources, dest, opts, fleet, func(result dispatch.Result) error {
+			if *asJSON {
+				return stdout.json(newPullRecord(result))
+			}
+			return stdout.print("%s", describePull(result))
+		})
 	}
 	return cmd
 }
 
-func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source, dest string, opts dispatch.PullOptions) (result dispatch.Result, err error) {
-	// A local copy needs no engine, and so no key.
+type fleetOptions struct {
+	stay    bool
+	metrics string
+}
+
+func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source, dest string, opts dispatch.PullOptions, fleet fleetOptions, report func(dispatch.Result) error) error {
+	endpoint, err := listenForMetrics(fleet.metrics, config)
+	if err != nil {
+		return err
+	}
+	defer endpoint.close()
+	hasPeer := slices.ContainsFunc(sources, dispatch.Source.IsPeer)
+	if !hasPeer {
+		config.Key = headrace.NewKey() // nobody will ask for it, and the user may have none
+	}
+	if !hasPeer || opts.Direct {
+		config.Listen = ""
+	}
 	var engine *headrace.Engine
-	if slices.ContainsFunc(sources, func(s dispatch.Source) bool { return !s.IsLocal() }) {
-		if !slices.ContainsFunc(sources, dispatch.Source.IsPeer) {
-			config.Key = headrace.NewKey() // nobody will ask for it, and the user may have none
-		}
+	if hasPeer || !sources[0].IsLocal() {
 		if engine, err = headrace.New(config); err != nil {
-			return result, err
+			return err
 		}
 		defer engine.Close()
 	} else if config.Transport != headrace.Auto {
@@ -92,6 +116,8 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 	}
 	opts.Timeout, opts.Logger, opts.Progress = config.Timeout, config.Logger, new(dispatch.Progress)
 	opts.TLSOnly = config.Encrypt == headrace.EncryptAlways
+	endpoint.start(engine, metrics.Pull{Progress: opts.Progress})
+	var result dispatch.Result
 	err = withProgress(func() status {
 		s := opts.Progress.Snapshot()
 		return status{s.Phase.String(), s.DoneBytes, s.TotalBytes, s.FetchedBytes}
@@ -99,7 +125,15 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 		result, err = dispatch.Pull(ctx, engine, sources, dest, opts)
 		return err
 	})
-	return result, err
+	if err == nil {
+		err = report(result)
+	}
+	if err != nil || !fleet.stay {
+		return err
+	}
+	logs.remark("Staying until interrupted")
+	opts.Expect = result.Version
+	return dispatch.Relay(ctx, engine, sources, dest, opts)
 }
 
 func formatVersion(commit, version string) string {
@@ -124,6 +158,9 @@ func describePull(r dispatch.Result) string {
 	path := fmt.Sprintf("over %s, %s", r.Transport, formatEncrypted(r.Encrypted))
 	if r.Transport == "local" {
 		path = "by local copy"
+	}
+	if givers := slices.DeleteFunc(slices.Clone(r.Sources), func(s dispatch.SourceResult) bool { return s.Bytes == 0 }); len(givers) > 1 {
+		path += fmt.Sprintf(", from %d sources and relays", len(givers))
 	}
 	return fmt.Sprintf("Pulled %s in %.2f s at %s %s; %s",
 		tree, r.Duration.Seconds(), formatRate(float64(r.FetchedBytes)/r.Duration.Seconds()), path, version)

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"fmt"
 
 	"github.com/spf13/cobra"
 
@@ -39,18 +38,16 @@ downloaded there once, and pullers get each chunk as soon as it has arrived.`,
 	listenOptions(cmd, &config, defaultListen, "where to listen; port 0 takes a free one")
 	treeOptions(cmd, &opts.Filter, &opts.FollowLinks)
 	cmd.Flags().StringVar(&opts.CacheDir, "cache-dir", "", "keep hashes and downloads in `DIR` (default headrace in the user's cache directory)")
-	option(cmd, &metricsAddress, parseMetrics, "metrics", "HOST:PORT", "", "where to answer /metrics and /ready over HTTP (default nowhere)")
+	metricsOption(cmd, &metricsAddress)
 	return cmd
 }
 
 func serve(ctx context.Context, config headrace.Config, source dispatch.Source, opts dispatch.ServeOptions, metricsAddress string) (err error) {
-	var endpoint *metrics.Endpoint
-	if metricsAddress != "" {
-		if endpoint, err = metrics.Listen(metricsAddress, config.Logger); err != nil {
-			return fmt.Errorf("%w: %w", errMetrics, err)
-		}
-		defer endpoint.Close() // last, so that it says 503 while the rest stops
+	endpoint, err := listenForMetrics(metricsAddress, config)
+	if err != nil {
+		return err
 	}
+	defer endpoint.close() // last, so that it says 503 while the rest stops
 	engine, err := headrace.New(config)
 	if err != nil {
 		return err
@@ -61,10 +58,7 @@ func serve(ctx context.Context, config headrace.Config, source dispatch.Source, 
 		return err
 	}
 	defer server.Close()
-	if endpoint != nil {
-		endpoint.Start(engine, server)
-		logs.remark("Metrics are at http://%[1]s/metrics, and readiness at http://%[1]s/ready", endpoint.Addr())
-	}
+	endpoint.start(engine, metrics.Server{Server: server})
 	logs.remark("Serving %s. On a machine with the same key, run:", source)
 	if err := stdout.print("headrace pull %s DEST", shellWord(engine.Addr())); err != nil {
 		return err

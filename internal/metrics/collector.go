@@ -23,13 +23,23 @@ func (s sample) counter(name, help string, value int64, labels prometheus.Labels
 	s <- prometheus.MustNewConstMetric(describe(name+"_total", help, labels), prometheus.CounterValue, float64(value))
 }
 
-func (s sample) addServer(server *dispatch.Server) {
-	var ready int64
-	if server.IsReady() {
-		ready = 1
-	}
-	s.gauge("ready", "1 once the tree has been hashed.", ready)
+// Server is a Subject that is ready once its tree has been hashed.
+type Server struct{ *dispatch.Server }
 
+// Pull is a Subject that is ready once its destination is whole.
+type Pull struct{ *dispatch.Progress }
+
+func (server Server) isReady() bool { return server.IsReady() }
+func (pull Pull) isReady() bool     { return pull.Snapshot().Phase == dispatch.PhaseDone }
+
+func (pull Pull) addTo(s sample) {
+	now := pull.Snapshot()
+	s.gauge("pull_bytes", "Bytes in the tree, once it is listed.", now.TotalBytes)
+	s.gauge("pull_done_bytes", "Bytes that are verified, whether they were fetched or found.", now.DoneBytes)
+	s.counter("pull_fetched_bytes", "Bytes that came from sources and relays.", now.FetchedBytes, nil)
+}
+
+func (server Server) addTo(s sample) {
 	tree := server.Progress()
 	s.gauge("tree_files", "Files in the tree when it was first listed.", tree.Files)
 	s.gauge("tree_bytes", "Bytes in the tree when it was first listed.", tree.Bytes)
@@ -38,6 +48,7 @@ func (s sample) addServer(server *dispatch.Server) {
 	pulls := server.Stats()
 	const ended = "Pulls that have ended."
 	s.gauge("pulls_active", "Pulls under way.", pulls.ActivePulls)
+	s.gauge("ring_members", "Pullers that are relaying to each other.", pulls.RingMembers)
 	s.counter("pulls", ended, pulls.FinishedPulls, prometheus.Labels{"result": "finished"})
 	s.counter("pulls", ended, pulls.FailedPulls, prometheus.Labels{"result": "failed"})
 }
@@ -47,7 +58,7 @@ func (s sample) addEngine(stats headrace.Stats) {
 	s.counter("refused_connections", "Connections that never proved the key or a ticket.", stats.RefusedConnections, nil)
 	s.counter("rail_failures", "Times that a rail that worked went down.", stats.RailFailures, nil)
 	for _, t := range stats.Traffic {
-		if t.Served && t.Op == headrace.Read { // all that a server does
+		if t.Served && t.Op == headrace.Read { // all that a server or a relay does for others
 			s.addTraffic(t)
 		}
 	}
@@ -70,14 +81,20 @@ func (s sample) addTraffic(t headrace.Traffic) {
 }
 
 type collector struct {
-	engine *headrace.Engine
-	server *dispatch.Server
+	engine  *headrace.Engine
+	subject Subject
 }
 
 // Describe names nothing in advance, since rails appear as they are used.
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
 func (c collector) Collect(metrics chan<- prometheus.Metric) {
-	sample(metrics).addServer(c.server)
-	sample(metrics).addEngine(c.engine.Stats())
+	var ready int64
+	if c.subject.isReady() {
+		ready = 1
+	}
+	sample(metrics).gauge("ready", "1 once a server's tree has been hashed, or a pull's destination is whole.", ready)
+	if c.subject.addTo(metrics); c.engine != nil {
+		sample(metrics).addEngine(c.engine.Stats())
+	}
 }

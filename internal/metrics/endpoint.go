@@ -1,4 +1,4 @@
-// Package metrics answers Prometheus scrapes and readiness probes for a server.
+// Package metrics answers Prometheus scrapes and readiness probes for a server or a pull.
 // docs/operating.md lists the metrics.
 package metrics
 
@@ -17,7 +17,6 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/headrace/headrace"
-	"github.com/headrace/headrace/dispatch"
 )
 
 // Clients need no key, so what they can hold is bounded: descriptors are the pullers' too.
@@ -51,14 +50,20 @@ func Listen(address string, logger *slog.Logger) (*Endpoint, error) {
 // Addr returns the address that is listened on.
 func (e *Endpoint) Addr() string { return e.listener.Addr().String() }
 
-// Start answers /metrics and /ready until Close, even after server has been closed.
-func (e *Endpoint) Start(engine *headrace.Engine, server *dispatch.Server) {
+// A Subject is what an endpoint reports on, besides its engine.
+type Subject interface {
+	isReady() bool
+	addTo(sample)
+}
+
+// Start answers /metrics and /ready until Close, even after the subject has ended. engine may be nil.
+func (e *Endpoint) Start(engine *headrace.Engine, subject Subject) {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collector{engine, server}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collector{engine, subject}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	routes := http.NewServeMux()
 	routes.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{ErrorLog: e.http.ErrorLog}))
 	routes.HandleFunc("GET /ready", func(w http.ResponseWriter, _ *http.Request) {
-		if server.IsReady() {
+		if subject.isReady() {
 			fmt.Fprintln(w, "ready")
 		} else {
 			http.Error(w, "not ready", http.StatusServiceUnavailable)

@@ -40,7 +40,7 @@ func start(t *testing.T) (*Endpoint, *dispatch.Server) {
 	endpoint, err := Listen("127.0.0.1:0", slog.Default())
 	check(t, err)
 	t.Cleanup(endpoint.Close)
-	endpoint.Start(engine, server)
+	endpoint.Start(engine, Server{server})
 	return endpoint, server
 }
 

@@ -14,7 +14,10 @@ import (
 // ErrMalformed means that the bytes break the format or its limits.
 var ErrMalformed = errors.New("malformed data")
 
-const bufferSize = 64 << 10
+const (
+	bufferSize     = 64 << 10
+	chatBufferSize = 4 << 10
+)
 
 // An Encoder buffers what it is given until Flush, which reports any error.
 type Encoder struct{ w *bufio.Writer }
@@ -63,6 +66,11 @@ type Decoder struct {
 // NewDecoder returns a decoder that reads from r, and may read ahead.
 func NewDecoder(r io.Reader) *Decoder {
 	return &Decoder{r: bufio.NewReaderSize(r, bufferSize), atEnd: io.ErrUnexpectedEOF}
+}
+
+// NewChat returns both halves of a conversation in short messages, of which a process may hold thousands.
+func NewChat(stream io.ReadWriter) (Encoder, *Decoder) {
+	return Encoder{bufio.NewWriterSize(stream, chatBufferSize)}, &Decoder{r: bufio.NewReaderSize(stream, chatBufferSize), atEnd: io.ErrUnexpectedEOF}
 }
 
 // Err returns the first error. The end of a stream is io.ErrUnexpectedEOF.

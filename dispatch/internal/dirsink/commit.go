@@ -28,6 +28,7 @@ func (s *Sink) Commit(version string) error {
 		return s.fail("pull into", 0, err)
 	}
 	h.dropSalvage()
+	version += s.commit
 	s.table.version, s.outdated = version, s.outdated || version != s.recordedVersion
 	switch {
 	case h.layout == newTree:

@@ -53,6 +53,9 @@ func newHome(dest string) *home {
 
 // openHome waits for the lock on the destination. fileName is empty unless one file is pulled.
 func openHome(ctx context.Context, dest, fileName string, opts Options) (h *home, _ error) {
+	if opts.Finished {
+		return openFinished(dest, fileName, opts.store != nil)
+	}
 	before := lastVerified(dest)
 	waited, err := opts.await(ctx, func(waiter *lease.Waiter) error {
 		h = newHome(dest)

@@ -65,6 +65,9 @@ func (s *Sink) ReadBack(chunk pipeline.Chunk, p []byte) error {
 }
 
 func (s *Sink) openInStage(index int32) (int, error) {
+	if s.Finished {
+		return fsys.None, unix.ENOENT
+	}
 	return fsys.OpenBelow(s.home.stage, s.table.path(index), unix.O_RDONLY)
 }
 

@@ -32,6 +32,12 @@ type Options struct {
 	Filter glob.Filter
 	// Chmod changes the modes of the listing, in place, and that of an existing DEST.
 	Chmod chmod.Rules
+	// Reuse is a tree whose chunks are taken where they are right. It may be missing.
+	Reuse string
+	// Selection says which part of its source the listing is. It is recorded with a Hub commit.
+	Selection string
+	// Finished opens what a pull has committed, with no lock, and only for ReadBack.
+	Finished bool
 	// Patience is how long another pull may hold the destination with no sign of life.
 	Patience time.Duration
 	// OnWait is called when another pull holds the destination.
@@ -68,10 +74,12 @@ type Sink struct {
 	// recordedVersion is what the last pull left. If it is vouched for, a pull has
 	// just verified it, and no file is read again.
 	recordedVersion string
-	vouched         bool
+	// commit follows the version in the record.
+	commit  string
+	vouched bool
 	// damagedJournal is in the way of the next commit.
 	damagedJournal bool
-	// salvaged holds the home's salvage, open.
+	// salvaged holds the home's salvage and the tree to reuse, open.
 	salvaged []int
 	syncer   *syncer
 	huge     hugeBudget
@@ -105,7 +113,10 @@ func Open(ctx context.Context, dest string, listing *manifest.Listing, opts Opti
 	}
 	s := &Sink{Options: opts, home: h, table: newTable(entries), found: make([]finding, len(entries)), blocked: map[int32]error{}}
 	s.table.aside = time.Now().UTC().Format("2006-01-02T150405.000000000Z")
-	s.large.files = map[int32]*largeFile{}
+	s.large.files, s.commit = map[int32]*largeFile{}, commitLabel(listing.Commit(), opts.Selection)
+	if opts.Finished {
+		return s, nil
+	}
 	if err := s.Explain(s.prepare(ctx)); err != nil {
 		s.Close()
 		return nil, err
@@ -164,6 +175,13 @@ func (s *Sink) prepare(ctx context.Context) (err error) {
 	for _, name := range s.home.salvage {
 		if fd, err := fsys.OpenDir(s.home.state, name); err == nil {
 			s.salvaged = append(s.salvaged, fd)
+		}
+	}
+	if s.Reuse != "" {
+		if fd, err := fsys.OpenDirPath(s.Reuse); err == nil {
+			s.salvaged = append(s.salvaged, fd)
+		} else if !errors.Is(err, unix.ENOENT) {
+			return fsys.PathError("reuse", s.Reuse, err)
 		}
 	}
 	s.syncer = newSyncer(s.home.stage, files)

@@ -57,7 +57,11 @@ func (w *writer) Reuse(ctx context.Context, chunk pipeline.Chunk) (reused bool, 
 func (w *writer) reuseSalvage(ctx context.Context, chunk pipeline.Chunk) (bool, error) {
 	for _, cursor := range w.salvage {
 		dir, name := w.table.place(chunk.Entry)
-		fd, _ := cursor.OpenFile(dir, name, unix.O_RDONLY, 0)
+		fd, err := cursor.Open(dir)
+		if err != nil {
+			continue
+		}
+		fd, _ = fsys.OpenBelow(fd, name, unix.O_RDONLY) // a snapshot in the Hub's cache is links
 		data, ok := w.verified(fd, chunk)
 		if fsys.Close(fd); ok {
 			return true, w.Write(ctx, chunk, data)

@@ -1,14 +1,13 @@
 // Package pipeline moves the chunks of a manifest from sources to a sink. It
-// verifies each on the receiver's copy, in a fixed budget of memory.
+// verifies each on the receiver's copy, in a fixed budget of buffers.
 package pipeline
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync/atomic"
 
-	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
 
 	"github.com/headrace/headrace/dispatch/internal/manifest"
 )
@@ -66,22 +65,35 @@ type Writer interface {
 	Close()
 }
 
-// A Supply is a source and the number of workers that draw on it. All workers
-// share one queue, so each source serves a share that follows its speed.
+// A Supply is a source and the number of workers that draw on it. Each source
+// serves a share that follows its speed.
 type Supply struct {
 	Source  Source
 	Workers int
+	// Fetched, unless it is nil, counts the bytes that this source contributed.
+	Fetched *atomic.Int64
+	// OnLoss, unless it is nil, is told why a run goes on without this source.
+	OnLoss func(error)
 }
 
 // A Plan is one run of the pipeline.
 type Plan struct {
-	Catalog  Catalog
+	Catalog Catalog
+	// Only, unless it is nil, stands in for the catalog's hashes. It holds chunks
+	// that are not empty, in the order of the listing.
+	Only []Chunk
+	// The run fails with the last of Supplies.
 	Supplies []Supply
 	Sink     Sink
-	// Lookahead is how many chunks may wait for a worker. It bounds memory, and
-	// how far apart the files are that are written at once.
+	// Lookahead is how many chunks may wait for a worker, and so how far the catalog
+	// runs ahead of the sink. A ring lifts that bound, since it takes chunks in any order.
 	Lookahead int
 	Counters  *Counters
+	// Limit, unless it is nil, paces the fetched bytes. Its burst is at least BatchBytes.
+	Limit *rate.Limiter
+	// JoinRing, unless it is nil, is called when the first byte has to be fetched,
+	// and must not block. Fetching waits for the board's Joined or Left.
+	JoinRing func()
 }
 
 // Counters are updated as a run goes on.
@@ -103,93 +115,3 @@ func (e *MismatchError) Error() string {
 }
 
 func (e *MismatchError) Unwrap() error { return manifest.ErrChanged }
-
-// Run returns nil once the catalog is sealed and the sink has every chunk.
-func Run(ctx context.Context, plan Plan) error {
-	group, ctx := errgroup.WithContext(ctx)
-	queue := newQueue(plan.Lookahead)
-	defer context.AfterFunc(ctx, queue.abort)()
-	group.Go(func() error { return queue.fill(ctx, plan.Catalog) })
-	for _, supply := range plan.Supplies {
-		for range supply.Workers {
-			w := worker{source: supply.Source, writer: plan.Sink.NewWriter(), listing: plan.Catalog.Listing(), counters: plan.Counters}
-			group.Go(func() error { return w.run(ctx, queue) })
-		}
-	}
-	return group.Wait()
-}
-
-type worker struct {
-	source   Source
-	fetcher  Fetcher
-	writer   Writer
-	listing  *manifest.Listing
-	counters *Counters
-	missing  []Chunk
-}
-
-func (w *worker) run(ctx context.Context, queue *queue) error {
-	defer w.writer.Close()
-	defer func() {
-		if w.fetcher != nil {
-			w.fetcher.Close()
-		}
-	}()
-	var place *strand
-	for {
-		var next batch
-		if next, place = queue.take(place); place == nil {
-			return ctx.Err()
-		}
-		if err := w.move(ctx, next.chunks); err != nil {
-			return err
-		}
-		w.counters.Bytes.Add(next.bytes)
-		w.counters.Files.Add(next.files.finish())
-	}
-}
-
-func (w *worker) move(ctx context.Context, chunks []Chunk) error {
-	w.missing = w.missing[:0]
-	for _, chunk := range chunks {
-		reused, err := w.writer.Reuse(ctx, chunk)
-		switch {
-		case err != nil || reused:
-		case chunk.Length == 0:
-			err = w.writer.Write(ctx, chunk, nil)
-		default:
-			w.missing = append(w.missing, chunk)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	if len(w.missing) == 0 {
-		return nil
-	}
-	if w.fetcher == nil {
-		fetcher, err := w.source.NewFetcher()
-		if err != nil {
-			return err
-		}
-		w.fetcher = fetcher
-	}
-	data, err := w.fetcher.Fetch(ctx, w.missing)
-	if err != nil {
-		return err
-	}
-	w.counters.Fetched.Add(int64(len(data)))
-	for _, chunk := range w.missing {
-		part := data[:chunk.Length]
-		if manifest.Sum(part) != chunk.Hash {
-			return Mismatch(w.listing, chunk)
-		}
-		if err := w.writer.Write(ctx, chunk, part); err != nil {
-			return err
-		}
-		data = data[chunk.Length:]
-	}
-	return nil
-}
-
-var errHashCount = errors.New("the catalog's hashes do not match its listing in number")

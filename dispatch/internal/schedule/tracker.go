@@ -227,3 +227,6 @@ func (t *Tracker) nextUnit() (unit Unit, ok bool) {
 	}
 	return 0, false
 }
+
+// IsGranting reports whether Tick has anything to look at.
+func (t *Tracker) IsGranting() bool { return t.live > 0 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
 
 	"github.com/headrace/headrace/dispatch/internal/dirsink"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
@@ -29,7 +30,9 @@ var unknown manifest.Hash
 // that others can follow it.
 type Download struct {
 	*Selection
-	Sink     *dirsink.Sink
+	Sink *dirsink.Sink
+	// Limit, if it is set before Run, paces what is fetched.
+	Limit    *rate.Limiter
 	counters *pipeline.Counters
 	ledger   ledger
 	files    []*fileState // in the order of the listing
@@ -278,6 +281,9 @@ func (w *worker) fetch(ctx context.Context, t task) error {
 	for number := t.first; number < t.end; number++ {
 		chunk := t.chunk(number)
 		data := w.buffer[:chunk.Length]
+		if err := pipeline.Pace(ctx, w.Limit, chunk); err != nil {
+			return err
+		}
 		if err := r.fill(ctx, data); err != nil {
 			return err
 		}
