@@ -26,6 +26,8 @@ type OpenOptions struct {
 	// Direct keeps reads of served files out of rings. Without it, checkpoints that read
 	// the same bytes at the same time fetch from each other, if their engines listen.
 	Direct bool
+	// Rate, unless it is 0, is the most bytes a second of whole chunks to fetch from a server, and again to relay.
+	Rate int64
 	// Wait, Timeout, FollowLinks and Logger are as in PullOptions. Timeout is also
 	// how long to wait for a publisher's update to end.
 	Wait, Timeout time.Duration
@@ -107,7 +109,7 @@ func Open(ctx context.Context, engine *headrace.Engine, source Source, opts Open
 	}
 	p, err := prepare("load", "", PullOptions{
 		Filter: opts.Filter, Expect: opts.Expect, Wait: opts.Wait, Timeout: opts.Timeout, FollowLinks: opts.FollowLinks, Logger: opts.Logger,
-		Direct: opts.Direct,
+		Direct: opts.Direct, Rate: opts.Rate,
 	})
 	if err != nil {
 		return nil, err

@@ -129,10 +129,13 @@ func TestHubPullPinsOneCommit(t *testing.T) {
 	wantFiles(t, dest, model)
 
 	h.Sent.Store(0)
-	wantError(t, tryPull(t, onHub, dest, options{Expect: h.commit}), dispatch.ErrUnexpected, "it has commit")
+	wantError(t, tryPull(t, onHub, newDest(t), options{Expect: h.commit}), dispatch.ErrUnexpected, "it has commit")
+	want(t, "the commit that dest has whole", pull(t, onHub, dest, options{Expect: h.commit}).Commit, h.commit)
+	other := dispatch.Filter{Include: []string{"*.json"}}
+	wantError(t, tryPull(t, onHub, dest, options{Expect: h.commit, Filter: other}), dispatch.ErrUnexpected, "it has commit")
 	wantError(t, tryPull(t, onHub, dest, options{}), dispatch.ErrStale)
 	want(t, "sent", h.Sent.Load(), 0)
-	wantError(t, tryPull(t, onHub, dest, options{Expect: first.Version, Stale: dispatch.StaleDelete}), dispatch.ErrUnexpected)
+	wantError(t, tryPull(t, onHub, dest, options{Expect: strings.Repeat("0", 64), Stale: dispatch.StaleDelete}), dispatch.ErrUnexpected)
 	wantFiles(t, dest, model)
 	pull(t, onHub, dest, options{Stale: dispatch.StaleDelete})
 	wantFiles(t, dest, next)

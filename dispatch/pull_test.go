@@ -187,12 +187,14 @@ func TestVersionAndExpect(t *testing.T) {
 		version := pull(t, from, dest, options{}).Version
 		check(t, os.Chmod(source+"/a", 0o600))
 		check(t, os.Chtimes(source+"/a", time.Time{}, time.Unix(9, 0)))
-		want(t, "fetched for a new mode and time", pull(t, from, dest, options{Expect: strings.ToUpper(version[:12])}).FetchedBytes, 0)
+		want(t, "fetched for a new mode and time", pull(t, from, dest, options{}).FetchedBytes, 0)
 		wantCopy(t, dest, source)
+		want(t, "version", pull(t, from, newDest(t), options{Expect: strings.ToUpper(version[:12])}).Version, version)
 
 		overwrite(t, source+"/a", 0, "two")
+		overwrite(t, dest+"/a", 0, "six")
 		wantError(t, tryPull(t, from, dest, options{Expect: version}), dispatch.ErrUnexpected, version)
-		wantFiles(t, dest, files{"a": "one", "d/": ""})
+		wantFiles(t, dest, files{"a": "six", "d/": ""})
 		parent := tempDir(t)
 		wantError(t, tryPull(t, from, parent+"/new", options{Expect: version}), dispatch.ErrUnexpected)
 		wantFiles(t, parent, files{})

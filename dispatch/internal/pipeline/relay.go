@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"context"
 	"time"
 
 	"github.com/headrace/headrace/dispatch/internal/schedule"
@@ -11,6 +12,9 @@ type Relay struct {
 	run    *Run
 	supply *supply
 }
+
+// Context ends as soon as the outcome of the run is settled.
+func (r *Run) Context() context.Context { return r.ctx }
 
 // Total returns the number of units.
 func (r *Run) Total() int { return r.total }

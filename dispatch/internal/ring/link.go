@@ -61,11 +61,11 @@ func (l *link) run() error {
 	})
 	l.end(l.listen())
 	err := context.Cause(l.ctx)
-	if errors.Is(err, context.Canceled) {
+	if errors.Is(err, context.Canceled) || l.following.Err() != nil {
 		return nil
 	}
 	level := slog.LevelWarn
-	if isOrderly(err) || l.following.Err() != nil {
+	if isOrderly(err) {
 		level = slog.LevelDebug
 	} else if mismatch, ok := errors.AsType[*pipeline.MismatchError](err); ok {
 		err = fmt.Errorf("its bytes of %q do not match their hash", mismatch.Path)
@@ -89,6 +89,7 @@ func (l *link) listen() error {
 	e, d := codec.NewChat(stream)
 	l.asking.Encoder = e
 	return converse(l.ctx, stream, func(context.Context) (err error) {
+		defer func() { l.end(err) }() // before closing the peer gives the reads a reason of their own
 		_ = stream.SetDeadline(time.Now().Add(silence))
 		e.Uint(formatVersion)
 		e.Uint(int64(len(l.filled)))

@@ -61,9 +61,9 @@ type Member struct {
 	stream string // on which it relays
 
 	// following ends with the run, and serving when the member leaves.
-	following, serving   context.Context //nolint:containedctx // they stand for the two parts of its life
-	stopFollowing, leave func()
-	running              sync.WaitGroup
+	following, serving context.Context //nolint:containedctx // they stand for the two parts of its life
+	leave              func()
+	running            sync.WaitGroup
 
 	mu        sync.Mutex
 	links     map[contact]*link
@@ -72,20 +72,14 @@ type Member struct {
 }
 
 // NewMember returns a run of plan that joins the ring once it has a byte to fetch.
-// Wait and then Leave must be called.
+// Wait must be called, after which it goes on relaying until Leave.
 func NewMember(ctx context.Context, config Config, plan pipeline.Plan) *Member {
 	m := &Member{Config: config, plan: plan, began: time.Now(), stream: "relay " + rand.Text(), links: map[contact]*link{}}
 	m.serving, m.leave = context.WithCancel(ctx)
-	m.following, m.stopFollowing = context.WithCancel(m.serving)
 	plan.JoinRing = func() { m.running.Go(m.belong) }
 	m.Run = pipeline.New(ctx, plan)
+	m.following = m.Context()
 	return m
-}
-
-// Wait returns the outcome of the run. The member goes on relaying.
-func (m *Member) Wait() error {
-	defer m.stopFollowing()
-	return m.Run.Wait()
 }
 
 // Stay is for a run that had nothing to fetch. It relays until the source is lost.

@@ -139,13 +139,13 @@ func (f *feed) fill(ctx context.Context, slot int64, asks <-chan int64) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-		if err := f.load(ctx, slot, offset); err != nil {
-			if ctx.Err() == nil {
-				_ = f.say(recordFailure, func(e codec.Encoder) { manifest.EncodeFailure(e, err) })
-			}
-			return err
+		var err error
+		if failure := f.load(ctx, slot, offset); failure == nil {
+			err = f.say(recordFilled, func(e codec.Encoder) { e.Uint(slot) })
+		} else if ctx.Err() == nil { // the follower hangs up, or its reads would fail before it has the reason
+			err = f.say(recordFailure, func(e codec.Encoder) { manifest.EncodeFailure(e, failure) })
 		}
-		if err := f.say(recordFilled, func(e codec.Encoder) { e.Uint(slot) }); err != nil {
+		if err != nil {
 			return err
 		}
 	}
