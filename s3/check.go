@@ -1,0 +1,154 @@
+package s3
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"hash"
+	"net/http"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/headrace/headrace/s3/internal/checksum"
+)
+
+const headerChecksumMode = "X-Amz-Checksum-Mode"
+
+// noteChecksum takes the headers of an answer for the whole object.
+func (o *Object) noteChecksum(h http.Header) {
+	var best checksum.Sum
+	for name, values := range h {
+		if algorithm := checksum.OfHeader(name); algorithm != checksum.None && (best.Algorithm == checksum.None || algorithm < best.Algorithm) {
+			if sum, ok := algorithm.Parse(values[0]); ok {
+				best = sum
+			}
+		}
+	}
+	if best.Parts == 0 && h.Get("X-Amz-Checksum-Type") == checksum.Composite { // the count is then only in the ETag
+		count, _ := strconv.Atoi(o.ETag[strings.LastIndexByte(o.ETag, '-')+1:])
+		best.Parts = max(count, 1)
+	}
+	o.sum.Store(&best)
+}
+
+func (o *Object) head(ctx context.Context, query string, use func(*http.Response)) error {
+	return o.client.persist(ctx, o.Bucket, func(b *bucket) error {
+		header := o.conditions()
+		header.Set(headerChecksumMode, "ENABLED")
+		response, err := o.sendPinned(ctx, b, request{method: http.MethodHead, query: query, header: header})
+		if err != nil {
+			return err
+		}
+		use(response)
+		return response.Body.Close()
+	})
+}
+
+// A Check is written a whole object, in order, and compares it with its checksum.
+type Check struct {
+	want checksum.Sum
+	hash hash.Hash
+	// For a composite checksum, hash is given the sum of each part, and part its bytes.
+	part  hash.Hash
+	sizes []int64 // what is left of each part
+}
+
+// NewCheck returns nil and no error if the object has no checksum. It asks the
+// server only if no answer so far has said.
+func (o *Object) NewCheck(ctx context.Context) (*Check, error) {
+	check, err := o.newCheck(ctx)
+	return check, describe(ctx, "find the checksum of", o.Location, err)
+}
+
+func (o *Object) newCheck(ctx context.Context) (_ *Check, err error) {
+	if o.sum.Load() == nil {
+		if err := o.head(ctx, "", func(r *http.Response) { o.noteChecksum(r.Header) }); err != nil {
+			return nil, err
+		}
+	}
+	sum := *o.sum.Load()
+	if sum.Algorithm == checksum.None {
+		return nil, nil
+	}
+	check := &Check{want: sum, hash: sum.Algorithm.New()}
+	if sum.Parts == 0 {
+		return check, nil
+	}
+	check.part = sum.Algorithm.New()
+	if check.sizes, err = o.partSizes(ctx, sum.Parts); errors.Is(err, errNoParts) {
+		o.client.unverifiable.Do(func() {
+			o.client.config.Logger.Warn("a checksum of parts cannot be checked, since the server does not give their sizes", "object", o.String())
+		})
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return check, nil
+}
+
+var errNoParts = errors.New("the server does not give the sizes of the parts")
+
+// partSizes asks for every one, since an uploader may choose each.
+func (o *Object) partSizes(ctx context.Context, count int) ([]int64, error) {
+	if count > maxParts {
+		return nil, errNoParts
+	} else if count == 1 {
+		return []int64{o.Size}, nil
+	}
+	sizes := make([]int64, count)
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(o.client.config.Streams)
+	for i := range count {
+		group.Go(func() error {
+			return o.head(ctx, "partNumber="+strconv.Itoa(i+1), func(r *http.Response) { sizes[i] = r.ContentLength })
+		})
+	}
+	err := group.Wait()
+	if refused, ok := errors.AsType[*Error](err); ok && !isTransient(err) && refused.Unwrap() == nil {
+		return nil, errNoParts
+	}
+	left := o.Size
+	for _, size := range sizes {
+		if left -= size; err == nil && (size < 0 || left < 0) {
+			return nil, errNoParts
+		}
+	}
+	if err == nil && left != 0 {
+		return nil, errNoParts
+	}
+	return sizes, err
+}
+
+// Write implements io.Writer. It never fails.
+func (c *Check) Write(p []byte) (int, error) {
+	rest := p
+	for len(c.sizes) > 0 && (len(rest) > 0 || c.sizes[0] == 0) {
+		n := min(int64(len(rest)), c.sizes[0])
+		c.part.Write(rest[:n])
+		if rest, c.sizes[0] = rest[n:], c.sizes[0]-n; c.sizes[0] == 0 {
+			c.hash.Write(c.part.Sum(nil))
+			c.part.Reset()
+			c.sizes = c.sizes[1:]
+		}
+	}
+	c.hash.Write(rest) // all of a whole checksum, and what is too much for a composite one
+	return len(p), nil
+}
+
+// Verify returns an error that matches ErrChecksum, unless the right bytes have been written.
+func (c *Check) Verify() error {
+	_, _ = c.Write(nil) // for empty parts
+	return c.compare(c.hash.Sum(nil))
+}
+
+func (c *Check) compare(value []byte) error {
+	if bytes.Equal(value, c.want.Value) {
+		return nil
+	}
+	got := c.want
+	got.Value = value
+	return fmt.Errorf("%w: their %v is %v, not %v", ErrChecksum, got.Algorithm, got, c.want)
+}
