@@ -8,6 +8,7 @@ import (
 	"fmt"
 	mathrand "math/rand/v2"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -86,6 +87,13 @@ func New(config Config) (*Engine, error) {
 
 // ID is a random name that no other engine has, nor this process after a restart.
 func (e *Engine) ID() string { return e.id }
+
+// Config returns the engine's settings with their defaults filled in, but not its key.
+func (e *Engine) Config() Config {
+	config := e.config
+	config.Key, config.RDMADevices, config.RDMA = "", slices.Clone(config.RDMADevices), new(*config.RDMA)
+	return config
+}
 
 // Addr returns the HOST:PORT to give to others, or "" if the engine does not listen.
 func (e *Engine) Addr() string { return e.address }

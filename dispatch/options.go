@@ -45,8 +45,6 @@ type ServeOptions struct {
 	// Timeout is how long a download may go without progress; 0 means
 	// headrace.DefaultTimeout.
 	Timeout time.Duration
-	// TLSOnly is as in PullOptions.
-	TLSOnly bool
 	// Logger is silent if nil.
 	Logger *slog.Logger
 }
@@ -67,9 +65,6 @@ type PullOptions struct {
 	// HubCache makes dest a cache of the Hub's client, and adds the model to it. The
 	// source must be the Hub, or a server of it.
 	HubCache bool
-	// TLSOnly refuses a source such as the Hub if its endpoint is not https. For
-	// peers, the engine's configuration decides.
-	TLSOnly bool
 	Stale   Stale
 	// Chmod changes the modes that arrive, by the rules of rsync's --chmod:
 	// "a+rX" lets every user read, and "D755,F644" sets them outright.

@@ -34,8 +34,9 @@ type upstreamPull struct {
 }
 
 func (p *pull) openUpstream(engine *headrace.Engine, source Source) (*upstreamPull, error) {
+	tlsOnly := engine != nil && engine.Config().Encrypt == headrace.EncryptAlways
 	from, err := source.scheme.open(source.rest(), upstream.Options{
-		Engine: engine, Wait: p.Wait, Timeout: p.Timeout, TLSOnly: p.TLSOnly, Logger: p.Logger, Used: p.paths.add,
+		Engine: engine, Wait: p.Wait, Timeout: p.Timeout, TLSOnly: tlsOnly, Logger: p.Logger, Used: p.paths.add,
 	})
 	if err != nil {
 		return nil, err

@@ -52,7 +52,7 @@ func newUpstreamStock(engine *headrace.Engine, source Source, opts ServeOptions)
 	if err != nil {
 		return nil, fmt.Errorf("serve %q: there is no directory to download into; give one with --cache-dir: %w", source, err)
 	}
-	p, err := prepare("serve", "", PullOptions{Filter: opts.Filter, Stale: StaleDelete, Timeout: opts.Timeout, TLSOnly: opts.TLSOnly, Logger: opts.Logger})
+	p, err := prepare("serve", "", PullOptions{Filter: opts.Filter, Stale: StaleDelete, Timeout: opts.Timeout, Logger: opts.Logger})
 	if err != nil {
 		return nil, err
 	}

@@ -115,7 +115,6 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 		logs.remark("%s is a local path, so --transport and --encrypt do not apply", sources[0])
 	}
 	opts.Timeout, opts.Logger, opts.Progress = config.Timeout, config.Logger, new(dispatch.Progress)
-	opts.TLSOnly = config.Encrypt == headrace.EncryptAlways
 	endpoint.start(engine, metrics.Pull{Progress: opts.Progress})
 	var result dispatch.Result
 	err = withProgress(func() status {

@@ -30,7 +30,7 @@ downloaded there once, and pullers get each chunk as soon as it has arrived.`,
 			if err = cmp.Or(err, opts.Filter.Validate()); err != nil {
 				return usageError{err}
 			}
-			opts.Timeout, opts.TLSOnly, opts.Logger = config.Timeout, config.Encrypt == headrace.EncryptAlways, config.Logger
+			opts.Timeout, opts.Logger = config.Timeout, config.Logger
 			return serve(cmd.Context(), config, source, opts, metricsAddress)
 		},
 	}
