@@ -41,7 +41,7 @@ func (c *call) openSource() (source *store.Object, itself bool, err error) {
 // copySpan hashes what it copies, since a file that was there has no digests.
 func (c *call) copySpan(dst io.Writer, source *store.Object, s span, algorithm checksum.Algorithm) (*digests, error) {
 	d := new(digests).into(dst, algorithm)
-	err := c.pour(d, io.NewSectionReader(source.File, s.start, s.length))
+	err := c.pour(d, io.NewSectionReader(source.File, s.start, s.length), s.length)
 	return d, cmp.Or(source.Unchanged(), err)
 }
 

@@ -139,7 +139,12 @@ func (g *Gateway) listen() (net.Listener, error) {
 	case c.Encrypt == headrace.EncryptAuto && !address.IP.IsLoopback():
 		return nil, fmt.Errorf("%w to listen on %s, which other hosts can reach", ErrNeedsCertificate, c.Listen)
 	}
-	listener, err := net.ListenTCP("tcp", address)
+	var socket net.ListenConfig
+	socket.SetMultipathTCP(false) // which Go turns on, and whose sockets take fewer options
+	if address.IP.IsLoopback() {
+		socket.Control = unpace
+	}
+	listener, err := socket.Listen(context.Background(), "tcp", address.String())
 	if err != nil {
 		return nil, err
 	}

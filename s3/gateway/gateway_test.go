@@ -51,7 +51,9 @@ func TestBuckets(t *testing.T) {
 	f.send("PUT /none/key", "").is("404 NoSuchBucket")
 
 	f.send("PUT /key", "data", "Host: bucket.localhost:9000").is("200")
+	check(t, os.MkdirAll(f.path("hollow/inner"), 0o755))
 	f.send("DELETE /bucket", "").is("409 BucketNotEmpty")
+	check(t, os.Mkdir(f.path("hollow/inner/still-there"), 0o755))
 	f.send("DELETE /bucket/key", "").is("204")
 	f.write(".headrace/replaced/kept-by-a-pull", "")
 	f.send("DELETE /bucket", "").is("409 BucketNotEmpty")

@@ -11,21 +11,14 @@ import (
 	"path"
 	"strconv"
 	"strings"
-	"sync"
 
 	"github.com/headrace/headrace/s3/gateway/internal/fault"
 	"github.com/headrace/headrace/s3/gateway/internal/store"
 	"github.com/headrace/headrace/s3/rdma"
 )
 
-const (
-	// bufferSize is also how much a client must take in each timeout.
-	bufferSize = 512 << 10
-	// maxCopied is the most that is quicker read and sent with the header than left to sendfile.
-	maxCopied = 32 << 10
-)
-
-var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+// maxCopied is the most that is quicker read and sent with the header than left to sendfile.
+const maxCopied = 32 << 10
 
 // A span is the bytes of an object that a request selects.
 type span struct {
@@ -77,8 +70,8 @@ func (c *call) getObject() error {
 
 // send keeps back the end until it knows that nobody changed the file meanwhile.
 func (c *call) send(object *store.Object, s span) error {
-	buffer := buffers.Get().(*[bufferSize]byte)
-	defer buffers.Put(buffer)
+	buffer, release := borrow(maxCopied)
+	defer release()
 	end := buffer[:1]
 	if s.length <= maxCopied {
 		end = buffer[:s.length]

@@ -97,7 +97,7 @@ func (c *call) receive(p payload, dst io.Writer, also checksum.Algorithm) (err e
 	if p.window != nil {
 		_, err = p.window.Receive(c.r.Context(), p.into(dst, also))
 	} else {
-		err = c.pour(p.into(dst, also), c.body)
+		err = c.pour(p.into(dst, also), c.body, p.size)
 	}
 	if err != nil {
 		return err
@@ -106,11 +106,11 @@ func (c *call) receive(p payload, dst io.Writer, also checksum.Algorithm) (err e
 }
 
 // pour fills a buffer before it writes, since a socket gives little at a time.
-func (c *call) pour(dst io.Writer, src io.Reader) error {
-	buffer := buffers.Get().(*[bufferSize]byte)
-	defer buffers.Put(buffer)
+func (c *call) pour(dst io.Writer, src io.Reader, size int64) error {
+	buffer, release := borrow(size)
+	defer release()
 	for {
-		n, err := io.ReadFull(src, buffer[:])
+		n, err := io.ReadFull(src, buffer)
 		last := errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF)
 		if err != nil && !last {
 			return err

@@ -202,15 +202,17 @@ func (d dir) removeTree(name string) error {
 	return d.rmdir(name)
 }
 
-// removeEmpty removes a directory that holds nothing but such directories.
-func (d dir) removeEmpty(name string) error {
-	err := d.eachIn(name, func(sub dir, entry fs.DirEntry) error {
-		if !entry.IsDir() {
-			return unix.ENOTEMPTY
-		}
-		return sub.removeEmpty(entry.Name())
-	})
-	if err != nil {
+// checkHollow fails unless an entry is a directory that holds nothing but such directories.
+func (d dir) checkHollow(entry fs.DirEntry) error {
+	if !entry.IsDir() {
+		return unix.ENOTEMPTY
+	}
+	return d.eachIn(entry.Name(), dir.checkHollow)
+}
+
+// removeHollow cannot remove a file, even one that has come since checkHollow.
+func (d dir) removeHollow(name string) error {
+	if err := d.eachIn(name, func(sub dir, entry fs.DirEntry) error { return sub.removeHollow(entry.Name()) }); err != nil {
 		return err
 	}
 	return d.rmdir(name)

@@ -83,7 +83,9 @@ func (b *Bucket) admit(key string, condition Condition) error {
 		}
 		b.tree.Lock()
 		defer b.tree.Unlock()
-		err = d.removeEmpty(name)
+		if err = d.eachIn(name, dir.checkHollow); err == nil {
+			err = d.removeHollow(name)
+		}
 	}
 	if errors.Is(err, unix.ENOENT) {
 		return nil

@@ -98,18 +98,23 @@ func (d *PartDraft) Commit(digests Part) (Part, error) {
 	}
 	u.parts[part.Number], d.committed = part, true
 	u.logSize += int64(len(line)) + 1
+	if part.File == dataFile {
+		delete(u.writing, part.Number) // before the answer, which Complete may follow at once
+	}
 	return part, nil
 }
 
 // Close discards the part, unless it was committed.
 func (d *PartDraft) Close() {
 	u := d.upload
-	d.file.Close()
+	if d.file.Close(); d.committed {
+		return
+	}
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if d.part.File == dataFile {
 		delete(u.writing, d.part.Number)
-	} else if !d.committed {
+	} else {
 		_ = u.dir.unlink(d.part.File)
 	}
 }

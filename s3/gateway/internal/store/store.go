@@ -270,11 +270,21 @@ func (b *Bucket) prepare() error {
 
 // syncPath syncs the bucket and each directory on the way to path, as far as they still exist.
 func (b *Bucket) syncPath(path string) error {
-	for ; ; path, _ = above(path) {
-		if err := b.syncDir(path); err != nil && !absent(err) || path == "" {
+	return b.syncer.syncOr(int(b.dir), func() error {
+		last, err := b.dir.descend(path, func(at dir, name string) (dir, error) {
+			if err := fsync(int(at)); err != nil {
+				return noDir, err
+			}
+			return at.sub(name)
+		})
+		if absent(err) {
+			return nil
+		} else if err != nil {
 			return err
 		}
-	}
+		defer last.close()
+		return fsync(int(last))
+	})
 }
 
 func (b *Bucket) syncDir(path string) error {
@@ -290,12 +300,11 @@ func (b *Bucket) syncDir(path string) error {
 func (b *Bucket) Remove() error {
 	b.tree.Lock()
 	defer b.tree.Unlock()
+	var hollow []string
 	err := b.dir.each(func(entry fs.DirEntry) error {
-		switch {
-		case !entry.IsDir():
-			return unix.ENOTEMPTY
-		case entry.Name() != stateDir:
-			return b.dir.removeEmpty(entry.Name())
+		if entry.Name() != stateDir || !entry.IsDir() {
+			hollow = append(hollow, entry.Name())
+			return b.dir.checkHollow(entry)
 		}
 		return b.dir.eachIn(stateDir, func(_ dir, entry fs.DirEntry) error {
 			if entry.Name() != "s3" { // a pull's state, which may hold the files that it replaced
@@ -304,6 +313,9 @@ func (b *Bucket) Remove() error {
 			return nil
 		})
 	})
+	for i := 0; i < len(hollow) && err == nil; i++ {
+		err = b.dir.removeHollow(hollow[i])
+	}
 	if err == nil {
 		if err = b.dir.removeTree(stateDir); err == nil || errors.Is(err, unix.ENOENT) {
 			err = b.store.root.rmdir(b.name)

@@ -39,11 +39,14 @@ func (s *syncer) consider(fd int) {
 	s.shareable = syncsWhole(fd)
 }
 
-func (s *syncer) sync(fd int) error {
+func (s *syncer) sync(fd int) error { return s.syncOr(fd, func() error { return fsync(fd) }) }
+
+// syncOr syncs the file system of fd if there are others to share that, and otherwise calls alone.
+func (s *syncer) syncOr(fd int, alone func() error) error {
 	r, leads := s.join()
 	defer s.leave()
 	if r == nil {
-		return fsync(fd)
+		return alone()
 	}
 	if leads {
 		s.run(r, fd)
