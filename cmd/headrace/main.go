@@ -1,5 +1,5 @@
-// Command headrace serves and pulls trees of files, and tests and times the
-// paths between machines. docs/command.md is its manual.
+// Command headrace serves, pulls and pushes trees of files, is an S3 gateway,
+// and tests and times the paths between machines. docs/command.md is its manual.
 package main
 
 import (
@@ -59,7 +59,7 @@ The exit status is 0 on success, 1 on failure and 2 for a wrong call.`,
 		SuggestionsMinimumDistance: 2,
 	}
 	root.SetVersionTemplate("headrace {{.Version}}\n")
-	root.AddCommand(serveCommand(), pullCommand(), s3Command(), benchCommand(), doctorCommand(), keyCommand(), versionCommand(), childCommand())
+	root.AddCommand(serveCommand(), pullCommand(), pushCommand(), s3Command(), benchCommand(), doctorCommand(), keyCommand(), versionCommand(), childCommand())
 
 	// Left alone, cobra answers a missing or unknown subcommand with help and status 0.
 	root.InitDefaultCompletionCmd()

@@ -115,11 +115,12 @@ func serveS3(ctx context.Context, dir string, config gateway.Config) error {
 	}
 	config.Credentials = map[string]string{accessKey: secret}
 	g, err := gateway.Serve(dir, config)
-	if errors.Is(err, gateway.ErrNeedsCertificate) && config.Encrypt == headrace.EncryptAlways {
+	switch {
+	case errors.Is(err, gateway.ErrNeedsCertificate) && config.Encrypt == headrace.EncryptAlways:
 		return usagef("%w; give --tls-cert and --tls-key", err)
-	} else if errors.Is(err, gateway.ErrNeedsCertificate) {
+	case errors.Is(err, gateway.ErrNeedsCertificate):
 		return usagef("%w; give --tls-cert and --tls-key, or on a trusted network --encrypt never", err)
-	} else if err != nil {
+	case err != nil:
 		return err
 	}
 	if ports, err := g.RDMAPorts(); err != nil {

@@ -69,7 +69,7 @@ func TestOddKeys(t *testing.T) {
 	for _, key := range oddKeys {
 		f.put(key, key)
 		f.get(key, key)
-		_, err := f.sdk.CopyObject(t.Context(), &s3.CopyObjectInput{Bucket: testBucket, Key: aws.String("copy"), CopySource: aws.String("bucket/" + url.PathEscape(key))})
+		_, err := f.sdk.CopyObject(t.Context(), &s3.CopyObjectInput{Bucket: testBucket, Key: aws.String("copy"), CopySource: aws.String("bucket/" + url.QueryEscape(key))})
 		check(t, err)
 		f.get("copy", key)
 		doomed = append(doomed, types.ObjectIdentifier{Key: &key})

@@ -18,12 +18,12 @@ BUCKET = "made"
 
 
 def refused(code: str, call: Callable[..., Any], **arguments: Any) -> None:
+    got = "success"
     try:
         call(**{"Bucket": BUCKET, **arguments})
     except ClientError as error:
-        assert error.response["Error"]["Code"] == code, (code, error)
-    else:
-        raise AssertionError(f"{arguments} should give {code}")
+        got = error.response["Error"]["Code"]
+    assert got == code, (got, code)
 
 
 def read(key: str, **arguments: Any) -> bytes:
@@ -67,7 +67,7 @@ def transfers() -> None:
     s3.download_fileobj(BUCKET, "copy", back)
     assert back.getvalue() == read("large") == data
     head = s3.head_object(Bucket=BUCKET, Key="large", ChecksumMode="ENABLED")
-    assert head["ETag"].endswith('-3"') and head["ChecksumCRC32"].endswith("-3"), head
+    assert (head["ETag"][-3:], head["ChecksumCRC32"][-2:]) == ('-3"', "-3"), head
     assert read("large", Range="bytes=-5") == data[-5:]
 
     s3.put_object(Bucket=BUCKET, Key="empty", Body=b"")

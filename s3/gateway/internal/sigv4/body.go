@@ -194,14 +194,17 @@ func (b *Body) readTrailer() error {
 		}
 		name, value, ok := strings.Cut(line, ":")
 		name, value = strings.ToLower(name), strings.TrimSpace(value)
-		if name == "x-amz-trailer-signature" {
+		switch {
+		case name == "x-amz-trailer-signature":
 			claimed = value
-		} else if ok {
+		case ok:
 			b.Trailer.Add(name, value)
 			signed = append(signed, name+":"+value+"\n"...)
-		} else if line != "" {
-			break
+		case line != "":
+			return errTrailer
 		}
 	}
-	return fault.MalformedTrailer.Errorf("The trailer is not a few lines of NAME:VALUE.")
+	return errTrailer
 }
+
+var errTrailer = fault.MalformedTrailer.Errorf("The trailer is not a few lines of NAME:VALUE.")

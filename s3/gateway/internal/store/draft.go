@@ -192,7 +192,7 @@ func (d *Draft) publish(setSeal func(int64) error, step func(dir, string) (dir, 
 	}
 	if old, err := home.stat(name); err == nil && isRegular(&old) {
 		replaced = old
-		_ = unix.Fchmod(fd, uint32(old.Mode)&0o777) // a private file stays private
+		_ = d.file.Chmod(os.FileMode(old.Mode).Perm()) // a private file stays private
 	}
 	if err := d.dir.rename(d.name, home, name); err != nil {
 		home.close()

@@ -174,21 +174,24 @@ func (u *Upload) load() error {
 func (u *upload) replay(log []byte) bool {
 	u.logSize = 0
 	for line := range bytes.Lines(log) {
-		var part Part
-		if !bytes.HasSuffix(line, []byte("\n")) {
+		if !bytes.HasSuffix(line, []byte("\n")) || !u.replayLine(line) {
 			break
-		} else if u.logSize == 0 {
-			if json.Unmarshal(line, &u.info) != nil {
-				break
-			}
-		} else if json.Unmarshal(line, &part) != nil || part.File != dataFile && !partFile.MatchString(part.File) {
-			break
-		} else {
-			u.parts[part.Number], u.stride = part, cmp.Or(part.Stride, u.stride)
 		}
 		u.logSize += int64(len(line))
 	}
 	return u.logSize > 0
+}
+
+func (u *upload) replayLine(line []byte) bool {
+	if u.logSize == 0 {
+		return json.Unmarshal(line, &u.info) == nil
+	}
+	var part Part
+	if json.Unmarshal(line, &part) != nil || part.File != dataFile && !partFile.MatchString(part.File) {
+		return false
+	}
+	u.parts[part.Number], u.stride = part, cmp.Or(part.Stride, u.stride)
+	return true
 }
 
 var partFile = regexp.MustCompile(`^[A-Z2-7]+$`)
