@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"math"
 	"net"
@@ -26,6 +27,7 @@ const Connections = 32
 
 const (
 	maxRedirects = 10
+	maxDrained   = 16 << 10 // of an answer that is no success, to keep its connection
 	firstPause   = 250 * time.Millisecond
 	maxPause     = 8 * time.Second
 	// firstContact is the least that an endpoint which has never answered is tried for.
@@ -98,10 +100,31 @@ func (g gate) RoundTrip(request *http.Request) (*http.Response, error) {
 		request.Header.Set("Authorization", "Bearer "+g.config.Token)
 	}
 	response, err := g.transport.RoundTrip(request)
-	if err == nil {
-		g.answered.Store(true)
+	if err != nil {
+		return nil, err
 	}
-	return response, err
+	if g.answered.Store(true); response.StatusCode/100 == 2 {
+		return response, nil
+	}
+	// The libraries above would drain this body with no deadline, and quote the address.
+	_, _ = g.readBody(response, maxDrained)
+	response.Body = http.NoBody
+	if _, err := url.Parse(response.Header.Get("Location")); err != nil {
+		return nil, fmt.Errorf("%w, to an address that is malformed", errMisled)
+	}
+	return response, nil
+}
+
+// readBody returns up to limit bytes of a body within the timeout, and closes it.
+func (c *Client) readBody(response *http.Response, limit int64) ([]byte, error) {
+	body := response.Body
+	defer body.Close()
+	watchdog := time.AfterFunc(c.config.Timeout, func() { _ = body.Close() })
+	text, err := io.ReadAll(io.LimitReader(body, limit))
+	if !watchdog.Stop() && err != nil {
+		return nil, fmt.Errorf("the answer took more than %v", c.config.Timeout)
+	}
+	return text, err
 }
 
 // A call is one request, however often it is repeated.

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 )
 
@@ -68,7 +69,8 @@ func ConfigFromEnvironment() (Config, error) {
 func readToken(path string) (string, error) {
 	file, err := os.Open(path)
 	// A cache that several users share often has a token file that only one may read.
-	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) && variable("HF_TOKEN_PATH") == "" {
+	// The home of a service may be /dev/null.
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) || errors.Is(err, fs.ErrPermission) && variable("HF_TOKEN_PATH") == "" {
 		return "", nil
 	}
 	var text []byte

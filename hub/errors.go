@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"net/http"
+	"strings"
 	"time"
 )
 
@@ -41,6 +42,9 @@ func (c *Client) explain(response *http.Response, name Name, file string) error 
 	subject, said := name.String(), fmt.Sprintf("%q answers %d %s", host, status, http.StatusText(status))
 	if file != "" {
 		subject = fmt.Sprintf("%q of %s", file, name)
+	}
+	if c.config.Token != "" { // a server passes this error on to its pullers
+		message = strings.ReplaceAll(message, c.config.Token, "TOKEN")
 	}
 	if message != "" {
 		said += fmt.Sprintf(", %.300q", message)

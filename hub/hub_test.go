@@ -1,6 +1,7 @@
 package hub
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -129,8 +130,14 @@ func TestBadAnswers(t *testing.T) {
 			w.Header().Set("Link", `<?again>; rel="next"`)
 			fmt.Fprint(w, "[]")
 		}},
-		"403 Forbidden": {"/store/", status(403, "Server", "always expired")},
-		"sends 5 bytes": {"/store/", text("short")},
+		"address that is malformed": {"/resolve/", status(302, "Location", "/%zz?signature=secret")},
+		"for the next page": {"/tree/", func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Link", `</%zz?signature=secret>; rel="next"`)
+			fmt.Fprint(w, "[]")
+		}},
+		"Bearer TOKEN is unknown": {"/revision/", status(401, "X-Error-Message", "Bearer secret1 is unknown")},
+		"403 Forbidden":           {"/store/", status(403, "Server", "always expired")},
+		"sends 5 bytes":           {"/store/", text("short")},
 	} {
 		h.Intercept(func(w http.ResponseWriter, r *http.Request) bool {
 			hit := strings.Contains(r.URL.Path, c.at)
@@ -245,6 +252,25 @@ func TestFailuresAreRepeatedForAWhile(t *testing.T) {
 	wantError(t, err, nil, strings.TrimPrefix(h.StoreURL, "http://"))
 }
 
+func TestAnAnswerThatStallsIsGivenUp(t *testing.T) {
+	for _, status := range []int{http.StatusOK, http.StatusFound, http.StatusServiceUnavailable} {
+		h := startHub(t, hubtest.Options{})
+		h.Intercept(func(w http.ResponseWriter, r *http.Request) bool {
+			w.Header().Set("Location", "main")
+			w.WriteHeader(status)
+			_ = http.NewResponseController(w).Flush()
+			<-r.Context().Done()
+			return true
+		})
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		_, err := newClient(t, Config{Endpoint: h.URL, Timeout: 20 * time.Millisecond}).Pin(ctx, named)
+		if err == nil || ctx.Err() != nil {
+			t.Errorf("with status %d: got %v", status, err)
+		}
+		cancel()
+	}
+}
+
 func TestEnvironment(t *testing.T) {
 	for _, pair := range os.Environ() {
 		if name, _, _ := strings.Cut(pair, "="); strings.HasPrefix(name, "HF_") || strings.HasPrefix(name, "HUGGING") || name == "XDG_CACHE_HOME" {
@@ -259,6 +285,7 @@ func TestEnvironment(t *testing.T) {
 	for _, step := range [][4]string{
 		{"HOME", home, "saved", "/.cache/huggingface/hub"},
 		{"XDG_CACHE_HOME", "$HOME/xdg", "", "/xdg/huggingface/hub"},
+		{"HF_HOME", "~/other", "", "/other/hub"},
 		{"HF_HOME", "~/hf/", "", "/hf/hub"},
 		{"HF_TOKEN_PATH", "~/other", "other", "/hf/hub"},
 		{"HF_HUB_CACHE", home + "/c", "other", "/c"},

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -102,10 +101,7 @@ var nextPattern = regexp.MustCompile(`<([^>]*)>[^<]*;\s*rel="?next\b`)
 func (c *Client) getJSON(ctx context.Context, name Name, address string, into any) (next string, _ error) {
 	var text []byte
 	response, err := c.do(ctx, call{method: http.MethodGet, address: address, read: func(response *http.Response) (err error) {
-		watchdog := time.AfterFunc(c.config.Timeout, func() { _ = response.Body.Close() })
-		if text, err = io.ReadAll(io.LimitReader(response.Body, maxPageBytes+1)); !watchdog.Stop() && err != nil {
-			return fmt.Errorf("the answer took more than %v", c.config.Timeout)
-		}
+		text, err = c.readBody(response, maxPageBytes+1)
 		return err
 	}})
 	if err != nil {
@@ -128,7 +124,7 @@ func (c *Client) getJSON(ctx context.Context, name Name, address string, into an
 	}
 	page, err := response.Request.URL.Parse(link[1])
 	if err != nil || len(link[1]) > maxLink {
-		return "", fmt.Errorf("list %s: %.200q is not the address of a page", name, link[1])
+		return "", fmt.Errorf("list %s: %q gives a malformed address for the next page", name, response.Request.URL.Host)
 	}
 	return page.String(), nil
 }
