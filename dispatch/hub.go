@@ -40,6 +40,7 @@ func openHub(rest string, opts upstream.Options) (upstream.Source, error) {
 		return nil, err
 	}
 	config.Timeout, config.Wait, config.Logger = max(config.Timeout, opts.Timeout), opts.Wait, opts.Logger
+	config.Listings = opts.StateDir
 	client, err := hub.NewClient(config)
 	if err != nil {
 		return nil, err
@@ -56,7 +57,7 @@ func (s *hubSource) List(ctx context.Context) (*upstream.Snapshot, error) {
 		return nil, err
 	}
 	snapshot := &upstream.Snapshot{
-		Name: "hf://" + s.name.Repo + "@" + pinned.Commit, Streams: hub.Connections,
+		Name: "hf://" + s.name.Repo + "@" + pinned.Commit, Streams: hub.Connections, Partial: pinned.Partial,
 		Hub: &manifest.HubCommit{Repo: s.name.Repo, Revision: s.name.Revision, Commit: pinned.Commit},
 	}
 	for _, file := range pinned.Files {
@@ -91,20 +92,35 @@ func (p *pull) openSink(ctx context.Context, listing *manifest.Listing) (*dirsin
 	if !p.HubCache {
 		return dirsink.Open(ctx, p.dest, listing, p.sink)
 	}
+	in, err := newHubStore(hub.Cache(p.dest), listing)
+	if err != nil {
+		return nil, fmt.Errorf("pull into %q: %w", p.dest, err)
+	}
+	return dirsink.OpenStore(ctx, in.dir, listing, in.Store, p.sink)
+}
+
+// A hubStore is a listing's place in the Hub's cache.
+type hubStore struct {
+	dirsink.Store
+	dir   string
+	cache hub.Cache
+	links hub.Links
+}
+
+func newHubStore(cache hub.Cache, listing *manifest.Listing) (*hubStore, error) {
 	from := listing.Hub
 	if from == nil {
 		return nil, errors.New("the source does not say which model it is, so it cannot go in the Hub's cache; pull hf://ORG/NAME, or from a server of that")
 	}
-	cache := hub.Cache(p.dest)
 	links := hub.Links{Name: hub.Name{Repo: from.Repo, Revision: from.Revision}, Commit: from.Commit, Blobs: map[string]string{}}
 	for i, blob := range from.Blobs {
 		if blob != "" {
 			links.Blobs[path.Join(from.Subdir, listing.Path(int32(i)))] = blob
 		}
 	}
-	if err := links.Validate(); err != nil {
-		return nil, fmt.Errorf("pull into %q: %w", p.dest, err)
-	}
-	store := dirsink.Store{Dir: hub.BlobsDir, Names: from.Blobs, Publish: func() error { return cache.Link(links) }}
-	return dirsink.OpenStore(ctx, cache.RepoDir(from.Repo), listing, store, p.sink)
+	store := dirsink.Store{Dir: hub.BlobsDir, Names: from.Blobs, Publish: func(setAside func(string) error) error { return cache.Link(links, setAside) }}
+	return &hubStore{store, cache.RepoDir(from.Repo), cache, links}, links.Validate()
 }
+
+// isReady reports whether the cache has all the files as a pull verified and linked them.
+func (s *hubStore) isReady() bool { return s.IsUntouched(s.dir) && s.cache.IsLinked(s.links) }

@@ -33,10 +33,10 @@ type upstreamPull struct {
 	pulse      upstream.Pulse
 }
 
-func (p *pull) openUpstream(engine *headrace.Engine, source Source) (*upstreamPull, error) {
+func (p *pull) openUpstream(engine *headrace.Engine, source Source, stateDir string) (*upstreamPull, error) {
 	tlsOnly := engine != nil && engine.Config().Encrypt == headrace.EncryptAlways
 	from, err := source.scheme.open(source.rest(), upstream.Options{
-		Engine: engine, Wait: p.Wait, Timeout: p.Timeout, TLSOnly: tlsOnly, Logger: p.Logger, Used: p.paths.add,
+		Engine: engine, Wait: p.Wait, Timeout: p.Timeout, TLSOnly: tlsOnly, Logger: p.Logger, Used: p.paths.add, StateDir: stateDir,
 	})
 	if err != nil {
 		return nil, err
@@ -46,7 +46,7 @@ func (p *pull) openUpstream(engine *headrace.Engine, source Source) (*upstreamPu
 
 // pullUpstream is Pull for an upstream.
 func (p *pull) pullUpstream(ctx context.Context, engine *headrace.Engine, source Source) (result Result, _ error) {
-	u, err := p.openUpstream(engine, source)
+	u, err := p.openUpstream(engine, source, "")
 	if err != nil {
 		return Result{}, err
 	}
@@ -89,6 +89,9 @@ func (u *upstreamPull) selectFiles(ctx context.Context) (_ *upstream.Selection, 
 	if u.snapshot == nil {
 		if u.snapshot, err = u.from.List(ctx); err != nil {
 			return nil, err
+		}
+		if u.snapshot.Partial { // so that no later pull takes dest for all of the commit
+			u.sink.Selection += " in part"
 		}
 	}
 	selected, err := u.snapshot.Select(ctx, u.sink.Filter, upstream.ReadOptions{Timeout: u.Timeout, WholeFiles: u.wholeFiles, Pulse: &u.pulse})

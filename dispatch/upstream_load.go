@@ -24,7 +24,7 @@ func (s Source) upstreamLibrary(_ context.Context, p *pull, engine *headrace.Eng
 	if s.scheme == nil {
 		return nil, nil
 	}
-	u, err := p.openUpstream(engine, s)
+	u, err := p.openUpstream(engine, s, "")
 	if err != nil {
 		return nil, err
 	}

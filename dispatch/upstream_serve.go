@@ -56,7 +56,7 @@ func newUpstreamStock(engine *headrace.Engine, source Source, opts ServeOptions)
 	if err != nil {
 		return nil, err
 	}
-	u, err := p.openUpstream(engine, source)
+	u, err := p.openUpstream(engine, source, filepath.Join(dir, "listings"))
 	if err != nil {
 		return nil, err
 	}

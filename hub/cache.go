@@ -3,6 +3,7 @@ package hub
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path"
@@ -17,6 +18,8 @@ type Cache string
 // BlobsDir is where a repository's directory holds its files under their hashes.
 const BlobsDir = "blobs"
 
+const snapshotsDir = "snapshots"
+
 // RepoDir returns the directory of a repository, whose name must be valid.
 func (c Cache) RepoDir(repo string) string {
 	return filepath.Join(string(c), "models--"+strings.ReplaceAll(repo, "/", "--"))
@@ -24,11 +27,20 @@ func (c Cache) RepoDir(repo string) string {
 
 // SnapshotDir returns the directory that has a commit's files under their paths.
 func (c Cache) SnapshotDir(repo, commit string) string {
-	return filepath.Join(c.RepoDir(repo), "snapshots", commit)
+	return filepath.Join(c.RepoDir(repo), snapshotsDir, commit)
 }
 
 func (c Cache) refPath(name Name) string {
 	return filepath.Join(c.RepoDir(name.Repo), "refs", name.Revision)
+}
+
+// Resolve returns the commit that a name stands for in the cache, or "".
+func (c Cache) Resolve(name Name) string {
+	if commitPattern.MatchString(name.Revision) {
+		return name.Revision
+	}
+	ref, _ := os.ReadFile(c.refPath(name))
+	return commitPattern.FindString(strings.TrimSpace(string(ref)))
 }
 
 // Find returns where the cache has a file, or "". The bytes there are unchecked.
@@ -66,12 +78,14 @@ func (l Links) Validate() error {
 	return l.Name.Validate()
 }
 
-// Link adds files whose blobs are in place to their commit's snapshot, and then
-// points the revision at the commit, all durably. A new snapshot appears whole.
-func (c Cache) Link(l Links) error {
-	if err := l.Validate(); err != nil {
-		return err
-	}
+// IsLinked reports whether Link has nothing to do.
+func (c Cache) IsLinked(l Links) bool {
+	missing, needsRef := c.lacks(l)
+	return len(missing) == 0 && !needsRef
+}
+
+// lacks returns the targets of the links to be made, by their paths.
+func (c Cache) lacks(l Links) (missing map[string]string, needsRef bool) {
 	snapshot, missing := c.SnapshotDir(l.Name.Repo, l.Commit), map[string]string{}
 	for file, blob := range l.Blobs {
 		target := strings.Repeat("../", 2+strings.Count(file, "/")) + path.Join(BlobsDir, blob)
@@ -80,9 +94,29 @@ func (c Cache) Link(l Links) error {
 		}
 	}
 	ref, _ := os.ReadFile(c.refPath(l.Name))
-	needsRef := !commitPattern.MatchString(l.Name.Revision) && string(ref) != l.Commit
+	return missing, !commitPattern.MatchString(l.Name.Revision) && string(ref) != l.Commit
+}
+
+// Link adds files whose blobs are in place to their commit's snapshot, and then
+// points the revision at the commit, all durably. A new snapshot appears whole.
+//
+// Where the snapshot has a file with other bytes in place of a link, as an editor
+// leaves it, setAside first gets its path below the repository's directory.
+func (c Cache) Link(l Links, setAside func(path string) error) error {
+	if err := l.Validate(); err != nil {
+		return err
+	}
+	missing, needsRef := c.lacks(l)
 	if len(missing) == 0 && !needsRef {
 		return nil
+	}
+	snapshot := c.SnapshotDir(l.Name.Repo, l.Commit)
+	for file := range missing {
+		if isEdited(filepath.Join(snapshot, file), l.Blobs[file]) {
+			if err := setAside(path.Join(snapshotsDir, l.Commit, file)); err != nil {
+				return err
+			}
+		}
 	}
 	w := linker{repo: c.RepoDir(l.Name.Repo), unsynced: map[string]bool{}}
 	scratch, err := os.MkdirTemp(w.repo, ".links-")
@@ -94,6 +128,22 @@ func (c Cache) Link(l Links) error {
 		return err
 	}
 	return w.setRef(filepath.Join(scratch, "ref"), c.refPath(l.Name), l.Commit)
+}
+
+// isEdited reports whether name is a regular file that lacks a blob's hash.
+func isEdited(name, blob string) bool {
+	info, err := os.Lstat(name)
+	if err != nil || !info.Mode().IsRegular() {
+		return false
+	}
+	file, err := os.Open(name)
+	if err != nil {
+		return true
+	}
+	defer file.Close()
+	check := (&File{Size: info.Size(), Blob: blob}).NewCheck()
+	_, err = io.Copy(check, file)
+	return err != nil || check.Verify() != nil
 }
 
 // A linker makes things aside, and renames them into place.

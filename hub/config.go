@@ -34,6 +34,9 @@ type Config struct {
 	// Offline forbids requests. Commits are then listed from Cache.
 	Offline bool
 	Cache   Cache
+	// Listings, unless it is empty, is a directory that keeps what Pin has found, for
+	// when the endpoint cannot be asked.
+	Listings string
 	// Timeout is how long to wait for an answer, and to repeat a request that
 	// fails; 0 means 30 s. Waits for a rate limit do not count.
 	Timeout time.Duration

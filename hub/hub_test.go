@@ -338,6 +338,6 @@ func TestLinksStayInTheCache(t *testing.T) {
 		{Name{"../x", "main"}, hash, nil}, {Name{"a/b", "../../x"}, hash, nil}, {named, "../x", nil},
 		{named, hash, map[string]string{"../x": hash}}, {named, hash, map[string]string{"x": "../x"}},
 	} {
-		wantError(t, cache.Link(links), nil, "../")
+		wantError(t, cache.Link(links, nil), nil, "../")
 	}
 }

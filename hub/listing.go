@@ -25,6 +25,8 @@ type Snapshot struct {
 	// Modified is the commit's time, or that of the listing if the endpoint gives none.
 	Modified time.Time
 	Files    []*File
+	// Partial means that Files are those of a cache, and the commit may have more.
+	Partial bool `json:"-"`
 }
 
 // Pin finds the commit that a name stands for now, and lists it.
@@ -32,6 +34,13 @@ func (c *Client) Pin(ctx context.Context, name Name) (*Snapshot, error) {
 	if err := name.Validate(); err != nil {
 		return nil, err
 	}
+	if c.config.Listings != "" {
+		return c.pinKept(ctx, name)
+	}
+	return c.list(ctx, name)
+}
+
+func (c *Client) list(ctx context.Context, name Name) (*Snapshot, error) {
 	if c.config.Offline {
 		return c.pinOffline(name)
 	}

@@ -6,20 +6,16 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 )
 
 // pinOffline lists a commit from the cache. Unless the Hub's client has stored
 // the commit's listing there, that is only as much as has been downloaded.
 func (c *Client) pinOffline(name Name) (*Snapshot, error) {
-	cache, commit := c.config.Cache, name.Revision
-	if !commitPattern.MatchString(commit) {
-		ref, _ := os.ReadFile(cache.refPath(name))
-		commit = strings.TrimSpace(string(ref))
-	}
+	cache := c.config.Cache
+	commit := cache.Resolve(name)
 	dir := cache.SnapshotDir(name.Repo, commit)
 	info, err := os.Stat(dir)
-	if cache == "" || !commitPattern.MatchString(commit) || err != nil {
+	if cache == "" || commit == "" || err != nil {
 		return nil, refuse(fs.ErrNotExist, "HF_HUB_OFFLINE is set, and the Hub's cache %q does not have %s", cache, name)
 	}
 	snapshot := &Snapshot{Commit: commit, Modified: info.ModTime()}
@@ -34,6 +30,7 @@ func (c *Client) pinOffline(name Name) (*Snapshot, error) {
 		}
 		return snapshot, nil
 	}
+	snapshot.Partial = true
 	c.config.Logger.Info("HF_HUB_OFFLINE is set, so the model is taken to be what the Hub's cache has of it", "dir", dir)
 	err = fs.WalkDir(os.DirFS(dir), ".", func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {

@@ -67,6 +67,8 @@ type Sink struct {
 	// found and the table's actions have an element for each file, which only
 	// the worker that finishes the file writes.
 	found []finding
+	// surveyed has the stamp of each file that a store had, if that was settled.
+	surveyed []stamp
 	// blocked holds the directories of DEST that cannot be changed, with the reason.
 	blocked map[int32]error
 	// outdated means that the record needs writing even if no file does.

@@ -178,10 +178,7 @@ func (f Files) Check(ctx context.Context, index int32) error {
 // settle waits until the file system's clock has moved on from a change time.
 // Before that, a write could follow the hashing and leave the stamp as it is.
 func settle(ctx context.Context, changed manifest.Time, listedAt time.Time) error {
-	tick := 20 * time.Millisecond // twice the kernel's longest
-	if changed.Nsec == 0 {
-		tick += 2 * time.Second // the file system may keep only seconds, or even ones
-	}
+	tick := fsys.Tick(changed)
 	wait := min(time.Until(time.Unix(changed.Sec, changed.Nsec).Add(tick)), time.Until(listedAt.Add(tick)))
 	if wait <= 0 {
 		return nil

@@ -32,6 +32,8 @@ type Options struct {
 	// TLSOnly forbids any path that is not encrypted.
 	TLSOnly bool
 	Logger  *slog.Logger
+	// StateDir is a server's. An adapter may keep there what a restart needs if the source is down.
+	StateDir string
 	// Used is to be told, at least once, of each path that carries bytes.
 	Used func(transport string, encrypted bool)
 }
@@ -54,6 +56,8 @@ type Snapshot struct {
 	Files []File
 	// Single means that the source is its one file, and not a directory.
 	Single bool
+	// Partial means that the source may have files that are not listed.
+	Partial bool
 	// Hub is for the Hub alone. Its blobs are taken from the files' pins.
 	Hub *manifest.HubCommit
 	// Streams is how many ranges to read at once.
