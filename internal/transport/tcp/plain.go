@@ -39,6 +39,9 @@ type plainLane struct {
 	// closed, though its read fails. So memory is lent only to those who could
 	// map it anyway, or on a network that the owner trusts.
 	lendsMemory bool
+	// The caller's own memory may be freed and hold anything by then. So that is
+	// lent only to those who could read the whole process anyway.
+	lendsPages bool
 
 	// The system call under way. step is bound once so that calls do not allocate.
 	call struct {
@@ -58,7 +61,8 @@ func newPlainLane(pipe *transport.Pipe, role transport.Role, trusted bool) (*pla
 		return nil, err
 	}
 	l := &plainLane{pipe: pipe, raw: raw, lendsFiles: role == transport.Owner}
-	l.lendsMemory = l.lendsFiles && (trusted || staysOnHost(conn) && peerIsThisUser(conn))
+	l.lendsPages = l.lendsFiles && staysOnHost(conn) && peerIsThisUser(conn)
+	l.lendsMemory = l.lendsPages || l.lendsFiles && trusted
 	l.call.step = l.step
 	return l, nil
 }
@@ -71,6 +75,9 @@ func (l *plainLane) Send(src *memory.Cursor) (lent bool, err error) {
 			piece.FD >= 0 && l.lendsMemory && piece.Length >= lendMemoryLimit:
 			lent = true
 			err = l.sendFile(src, piece)
+		case piece.Bytes != nil && l.lendsPages && piece.Length >= lendMemoryLimit:
+			lent = true
+			err = l.sendPages(src, piece.Bytes)
 		case piece.Bytes != nil && src.Len() > copyLimit:
 			err = l.sendVectors(src)
 		default:

@@ -2,8 +2,15 @@
 
 package tcp
 
-import "net"
+import (
+	"errors"
+	"net"
+
+	"github.com/headrace/headrace/internal/memory"
+)
 
 func tune(net.Conn) {}
 
 func peerIsThisUser(*net.TCPConn) bool { return false }
+
+func (*plainLane) sendPages(*memory.Cursor, []byte) error { return errors.ErrUnsupported }
