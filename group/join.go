@@ -78,7 +78,12 @@ func (e *epoch) visit(ctx context.Context, peer *headrace.Peer, deadline time.Ti
 	if err != nil {
 		return r, err
 	}
+	var leader past
+	if err := readFrame(stream, &leader); err != nil {
+		return r, err
+	}
 	c := e.card
+	c.Disowns = e.previous.leftOut(leader)
 	if !e.group.advertised {
 		host, _, _ := net.SplitHostPort(stream.LocalAddr().String())
 		_, port, _ := net.SplitHostPort(c.Address)

@@ -34,7 +34,7 @@ type meeting struct {
 	config   Config
 	engine   *headrace.Engine
 	listener *headrace.StreamListener
-	last     roster // as rank 0 knows it
+	epoch    *epoch // rank 0's
 
 	cancel   func()
 	tasks    tasks
@@ -54,7 +54,7 @@ func meetingStream(job string) string { return fmt.Sprintf("group/%x", sha256.Su
 func (e *epoch) openMeeting() (_ *meeting, address string, err error) {
 	g := e.group
 	host, port, _ := net.SplitHostPort(e.place.Address)
-	m := &meeting{config: g.config, last: e.previous, arrivals: make(chan *guest), changed: make(chan struct{}, 1), overdue: make(chan struct{}, 1)}
+	m := &meeting{config: g.config, epoch: e, arrivals: make(chan *guest), changed: make(chan struct{}, 1), overdue: make(chan struct{}, 1)}
 	config := headrace.Config{Key: g.config.Engine.Key, Listen: g.listenAddress(host, port), Timeout: g.config.Engine.Timeout, Logger: g.config.Engine.Logger}
 	for end := time.Now().Add(min(g.config.Timeout, config.Timeout)); ; {
 		if m.engine, err = headrace.New(config); err == nil {
@@ -99,7 +99,12 @@ func (m *meeting) close() {
 func (m *meeting) receive(ctx context.Context, stream *headrace.Stream) {
 	defer stream.Close()
 	g := &guest{stream: stream}
-	if readFrame(stream, &g.card) != nil {
+	own := m.epoch.card
+	if writeFrame(stream, past{own.ID, own.Epoch}) != nil || readFrame(stream, &g.card) != nil {
+		return
+	}
+	if g.Disowns { // the guests will come again, to the true rank 0
+		m.epoch.cancel(leftOut(0, own.Epoch, g.Epoch))
 		return
 	}
 	if refusal := m.refuse(g.card); refusal != nil {
@@ -132,10 +137,14 @@ func (m *meeting) refuse(c card) *RankError {
 		return blame(c.Rank, mismatched, "speaks version %d of the groups' protocol and rank 0 version %d; run the same release at both", c.Version, protocolVersion)
 	case c.Size > MaxSize || checkRank(c.Rank, c.Size) != nil:
 		return blame(c.Rank, mismatched, "cannot be one of %d ranks", c.Size)
-	case c.Epoch != 0 && c.Epoch < m.last.Epoch && !slices.ContainsFunc(m.last.Members, func(m member) bool { return m.ID == c.ID }):
-		return blame(c.Rank, left, "of epoch %d has been left out of epoch %d; to come back, join as a new rank", c.Epoch, m.last.Epoch)
+	case m.epoch.previous.leftOut(past{c.ID, c.Epoch}):
+		return leftOut(c.Rank, c.Epoch, m.epoch.previous.Epoch)
 	}
 	return nil
+}
+
+func leftOut(rank int, last, current int64) *RankError {
+	return blame(rank, left, "of epoch %d has been left out of epoch %d; to come back, join as a new rank", last, current)
 }
 
 // preside answers all guests at once, when all have come or one's time is up. A

@@ -89,6 +89,18 @@ func checkFence(t *testing.T, all ranks, config Config) {
 	all.checkBroadcast(t, onHeap, last, 10)
 }
 
+func TestReplacedRankZeroCannotLeadAgain(t *testing.T) {
+	config := newConfig(2)
+	all := join(t, config)
+	old := all[0]
+	all[0] = newRank(t, config, 0)
+	all.update(t)
+	must(0, all[1].Prepare(all[1].Place()))
+	blamed(t, 0, ErrLeft, old.Update(t.Context(), old.Place()))
+	must(0, errors.Join(all[0].Update(t.Context(), all[0].Place()), all[1].Connect(t.Context())))
+	all.checkBroadcast(t, onHeap, 0, 10)
+}
+
 func TestRankThatNeverJoins(t *testing.T) {
 	t.Parallel()
 	all := newRanks(t, newConfig(4))

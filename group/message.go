@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 )
 
 const (
@@ -13,6 +14,12 @@ const (
 	// maxMessage holds the roster of MaxSize ranks, and the tokens of MaxBuffers.
 	maxMessage = 16 << 20
 )
+
+// A past is the last epoch that an engine has been in, or 0. The meeting opens with rank 0's.
+type past struct {
+	ID    string `json:"id"`
+	Epoch int64  `json:"epoch"`
+}
 
 // A card is what a rank brings to the meeting. Any byte after it says that the
 // rank's time is up.
@@ -23,6 +30,8 @@ type card struct {
 	Epoch   int64 `json:"epoch"` // its last
 	member
 	Regions map[string]int64 `json:"regions,omitempty"` // their sizes, by name
+	// Disowns says that rank 0 has been left out of the epoch that this rank was in.
+	Disowns bool `json:"disowns,omitempty"`
 }
 
 type member struct {
@@ -40,6 +49,12 @@ type roster struct {
 	Epoch   int64            `json:"epoch"`
 	Members []member         `json:"members"`
 	Regions map[string]int64 `json:"regions,omitempty"` // that any member has brought
+}
+
+// leftOut reports whether the engine belongs to an earlier epoch, and not to this one. It has
+// been replaced, so it must not slip back into its old place with its old bytes.
+func (r roster) leftOut(p past) bool {
+	return p.Epoch != 0 && p.Epoch < r.Epoch && !slices.ContainsFunc(r.Members, func(m member) bool { return m.ID == p.ID })
 }
 
 // A request opens each stream to a mailbox. It asks for a region, or else for a link.

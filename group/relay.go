@@ -13,8 +13,9 @@ import (
 const (
 	minPiece = 1 << 20
 	maxPiece = 16 << 20
-	// piecesPerStep keeps the time in which a chain fills to a small part of the whole.
-	piecesPerStep = 8
+	// piecesPerStep keeps the time in which a chain fills to a small part of the whole,
+	// and a piece in the cache until the next rank reads it.
+	piecesPerStep = 16
 	// window is how many pieces a rank fetches at once.
 	window = 4
 )
