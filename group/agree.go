@@ -143,19 +143,41 @@ func (e *epoch) agree(ctx context.Context, own vote, hint string) (string, error
 		sum.merge(*m.Tally)
 	}
 
-	e.deciding.Lock()
-	defer e.deciding.Unlock()
-	v, err := decide(ctx, parent, sum)
+	v, err := e.passVerdict(ctx, parent, children, sum)
 	if err != nil {
 		return "", err
 	}
+	// It is decided, so a child that is gone fails only the next collective.
 	for _, child := range children {
-		_ = child.send(child.ctx, message{Verdict: v}) // a child that is gone fails the next collective
+		if mayHaveFinished(child.confirmed(ctx, child.gotVerdict)) {
+			patient, cancel := context.WithTimeout(e.ctx, grace)
+			_ = child.confirmed(patient, child.gotVerdict)
+			cancel()
+		}
 	}
 	if v.Mismatch != nil {
 		return "", v.Mismatch.decode()
 	}
 	return v.Hint, nil
+}
+
+func (e *epoch) passVerdict(ctx context.Context, parent *link, children []*link, sum tally) (*verdict, error) {
+	e.deciding.Lock()
+	defer e.deciding.Unlock()
+	v, err := decide(ctx, parent, sum)
+	if err != nil {
+		return nil, err
+	}
+	for _, child := range children {
+		_ = child.send(child.ctx, message{Verdict: v})
+	}
+	return v, nil
+}
+
+// mayHaveFinished reports whether err can be about a rank that went after the collective.
+func mayHaveFinished(err error) bool {
+	f, ok := errors.AsType[*RankError](err)
+	return ok && f.kind != late
 }
 
 // verdictPatience is how long a parent may take to answer after a fault.
@@ -177,7 +199,7 @@ func decide(ctx context.Context, parent *link, sum tally) (*verdict, error) {
 	m, err := parent.receive(ctx)
 	// The collective may have been decided before the fault. The parent then sends the
 	// verdict before it repeats the news.
-	if f, ok := errors.AsType[*RankError](err); ok && f.kind != late {
+	if mayHaveFinished(err) {
 		answered, cancel := context.WithTimeout(parent.faulted, verdictPatience)
 		defer cancel()
 		if m, _ = parent.receive(answered); m.Verdict == nil && len(parent.inbox) > 0 {

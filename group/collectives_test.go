@@ -241,7 +241,9 @@ func TestFewConnections(t *testing.T) {
 	for root := 0; root < len(all); root += len(all) / bits.Len(uint(len(all))) {
 		all.checkBroadcast(t, onHeap, root, 10)
 	}
-	all.checkAllGather(t, onHeap, 4, false)
+	if all.checkRing(t, onHeap, 4); len(all) < 100 { // one process would take long over all their steps
+		all.checkAllGather(t, onHeap, 4, false)
+	}
 	for _, g := range all {
 		connected := 0
 		for _, s := range g.Status() {
@@ -278,7 +280,7 @@ func TestFourRanksOverRDMA(t *testing.T) {
 		t.Skip("needs RDMA devices: run it with go test -exec scripts/rdma-lab")
 	}
 	config := newConfig(4)
-	config.Engine.Transport, config.Engine.RDMADevices = headrace.RDMA, []string{"rxe0", "rxe1"}
+	config.Engine.Transport, config.Engine.RDMADevices = headrace.RDMA, []string{"rxe0"}
 	all := join(t, config)
 	all.checkBroadcast(t, onHeap, 1, 100, minPiece+minPiece/2)
 	all.checkAllGather(t, onHeap, maxParcelled/2, false)

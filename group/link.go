@@ -39,6 +39,8 @@ type link struct {
 	inbox   chan message
 	have    chan int // only the latest
 	present atomic.Int64
+	// One verdict and one signal at most wait to be confirmed.
+	gotVerdict, gotSignal chan struct{}
 
 	// The other rank's parcel. Only the collective that has the turn uses these.
 	parcelToken string
@@ -50,6 +52,7 @@ func (e *epoch) linkLocked(rank int) *link {
 	l := e.links[rank]
 	if l == nil {
 		l = &link{epoch: e, rank: rank, up: make(chan struct{}), inbox: make(chan message, inboxSize), have: make(chan int, 1)}
+		l.gotVerdict, l.gotSignal = make(chan struct{}, 1), make(chan struct{}, 1)
 		l.ctx, l.end = context.WithCancelCause(e.ctx)
 		l.faulted, l.markFaulted = context.WithCancel(l.ctx)
 		e.links[rank] = l
@@ -211,6 +214,19 @@ func (l *link) receive(ctx context.Context) (message, error) {
 	}
 }
 
+// confirmed waits until the other rank has a message, or is gone and needs it no more.
+func (l *link) confirmed(ctx context.Context, got <-chan struct{}) error {
+	select {
+	case <-got:
+	case <-l.ctx.Done():
+	case <-ctx.Done():
+		if l.ctx.Err() == nil {
+			return context.Cause(ctx)
+		}
+	}
+	return context.Cause(l.epoch.ctx)
+}
+
 // listen never waits for this rank's calls, so it hears of faults whatever those do.
 func (l *link) listen() {
 	for from := bufio.NewReader(l.stream); l.ctx.Err() == nil; {
@@ -234,6 +250,11 @@ func (l *link) handle(m message) {
 		l.have <- m.Have
 	case m.Signal != nil:
 		e.deliver(l.rank, *m.Signal)
+		_ = writeFrame(l.stream, message{GotSignal: true}) // the next read finds a broken stream
+	case m.GotSignal:
+		nudge(l.gotSignal)
+	case m.GotVerdict:
+		nudge(l.gotVerdict)
 	case m.Roll > 0:
 		if e.entered.Load() >= m.Roll {
 			l.post(message{Present: m.Roll})
@@ -251,6 +272,9 @@ func (l *link) handle(m message) {
 	default:
 		select {
 		case l.inbox <- m:
+			if m.Verdict != nil {
+				_ = writeFrame(l.stream, message{GotVerdict: true})
+			}
 		default:
 			l.finish(outOfStep(l.rank))
 		}

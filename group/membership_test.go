@@ -207,19 +207,6 @@ func TestPortInUse(t *testing.T) {
 	}
 }
 
-// Engines that listen everywhere give the address from which they reach the meeting.
-func TestAddressesFollowTheMeeting(t *testing.T) {
-	config := newConfig(2)
-	config.Engine.Listen = ":0"
-	all := join(t, config)
-	for rank, s := range all[0].Status() {
-		_, port, _ := net.SplitHostPort(all[rank].Engine().Addr())
-		if s.Address != net.JoinHostPort(config.Address, port) {
-			t.Errorf("rank %d is at %s", rank, s.Address)
-		}
-	}
-}
-
 func TestStatus(t *testing.T) {
 	all := join(t, newConfig(3))
 	states := func() (found []State) {

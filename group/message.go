@@ -83,6 +83,10 @@ type message struct {
 	// Have is how many pieces of the offer can now be read.
 	Have   int     `json:"have,omitempty"`
 	Signal *signal `json:"signal,omitempty"`
+	// GotVerdict and GotSignal confirm those. A stream loses what is on its way when a
+	// process ends, and that may be the first thing that the sender does next.
+	GotVerdict bool `json:"got_verdict,omitempty"`
+	GotSignal  bool `json:"got_signal,omitempty"`
 	// Roll asks whether the other has reached that collective, and Present says so.
 	Roll    int64   `json:"roll,omitempty"`
 	Present int64   `json:"present,omitempty"`

@@ -30,6 +30,8 @@ type script struct {
 	Root      int
 	Transport headrace.Transport
 	Fate      syscall.Signal
+	// Abrupt has it end after a barrier instead, without closing the group.
+	Abrupt bool
 }
 
 // A tripwire is a file that calls trip when its second half is first used.
@@ -58,6 +60,9 @@ func runRank(text string) int {
 	config.Place, config.Engine.Transport = s.Place, s.Transport
 	g := must(Join(ctx, config))
 	defer g.Close()
+	if s.Abrupt {
+		must(0, errors.Join(g.Barrier(ctx), syscall.Kill(os.Getpid(), syscall.SIGKILL)))
+	}
 	file := must(os.CreateTemp("", "rank"))
 	must(0, errors.Join(os.Remove(file.Name()), file.Truncate(modelSize)))
 	if s.Rank == s.Root {
@@ -130,5 +135,15 @@ func TestRankIsLostDuringABroadcastAndReplaced(t *testing.T) {
 				t.Errorf("the replacement ended with %v, in epoch %d", err, survivors[0].Epoch())
 			}
 		})
+	}
+}
+
+func TestDyingAfterACollectiveDoesNotFailIt(t *testing.T) {
+	for range 5 {
+		config := newConfig(3)
+		script{Place: config.Place, Abrupt: true}.start(t)
+		others := newRanks(t, config)[1:]
+		others.do(t, func(g *Group) error { return errors.Join(g.Update(t.Context(), g.Place()), g.Barrier(t.Context())) })
+		blamed(t, 0, headrace.ErrPeerLost, others.barrier(t)...)
 	}
 }

@@ -41,7 +41,7 @@ type putQueue struct {
 	last   *Put
 }
 
-// Put copies spans of local into a rank's region, and returns when they are visible there.
+// Put copies spans of local into a rank's region, and returns when they and any signal are there.
 // If it fails once it has started, the spans there are undefined and the epoch is over.
 func (s *Symmetric) Put(ctx context.Context, rank int, local *headrace.Region, spans []headrace.Span, options ...PutOption) error {
 	p, err := s.StartPut(ctx, rank, local, spans, options...)

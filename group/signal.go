@@ -64,7 +64,11 @@ func (e *epoch) signal(ctx context.Context, rank int, s signal) error {
 		e.deliver(rank, s)
 		return nil
 	}
-	return e.link(rank).send(ctx, message{Signal: &s})
+	l := e.link(rank)
+	if err := l.send(ctx, message{Signal: &s}); err != nil {
+		return err
+	}
+	return l.confirmed(ctx, l.gotSignal)
 }
 
 func (e *epoch) deliver(from int, s signal) {
