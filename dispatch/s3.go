@@ -37,6 +37,10 @@ func openS3(rest string, opts upstream.Options) (upstream.Source, error) {
 		return nil, err
 	}
 	config := s3.Config{Wait: opts.Wait, Timeout: opts.Timeout, Logger: opts.Logger}
+	if opts.Engine != nil {
+		engine := opts.Engine.Config()
+		config.Transport, config.Encrypt, config.RDMADevices, config.RDMA = engine.Transport, engine.Encrypt, engine.RDMADevices, engine.RDMA
+	}
 	client, err := s3.New(context.Background(), config)
 	if err != nil {
 		return nil, err
@@ -71,7 +75,11 @@ func (s *s3Source) List(ctx context.Context) (*upstream.Snapshot, error) {
 }
 
 func (s *s3Source) newSnapshot(at s3.Location) *upstream.Snapshot {
-	return &upstream.Snapshot{Name: s.client.Address(at.Bucket) + "/" + at.Key, Streams: s.client.Streams()}
+	streams := s.client.Streams()
+	if s.client.IsLocal() { // more than the cores can serve would only evict each other's buffers
+		streams = min(streams, workers)
+	}
+	return &upstream.Snapshot{Name: s.client.Address(at.Bucket) + "/" + at.Key, Streams: streams}
 }
 
 func (s *s3Source) listFolder(ctx context.Context, folder s3.Location) (*upstream.Snapshot, error) {
@@ -130,10 +138,7 @@ func (c s3Content) Open(ctx context.Context, offset, length int64) (io.ReadClose
 
 func (c s3Content) NewCheck(ctx context.Context) (upstream.Check, error) {
 	check, err := c.object.NewCheck(ctx)
-	if check == nil {
-		return nil, inUpstreamTerms(err)
-	}
-	return check, nil
+	return check, inUpstreamTerms(err)
 }
 
 type s3Reader struct {

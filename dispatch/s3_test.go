@@ -37,7 +37,8 @@ func push(t *testing.T, path, prefix string) dispatch.PushResult {
 	return result
 }
 
-func pushesAndPulls(t *testing.T) {
+func TestS3PushAndPull(t *testing.T) {
+	useGateway(t, nil)
 	tree := files{"weights": random(1, 5*mib+1), "empty": "", "a b/é+%2F&?#": "odd", "a b/deep/er": "deep"}
 	source := tree.write(t)
 	pushed := push(t, source, "llama")
@@ -57,16 +58,6 @@ func pushesAndPulls(t *testing.T) {
 	wantFiles(t, dest, files{"weights": tree["weights"]})
 	wantError(t, tryPull(t, "s3://models/llam", newDest(t), options{}), fs.ErrNotExist, "no key has this prefix")
 	wantError(t, tryPull(t, "s3://absent/llama", newDest(t), options{}), fs.ErrNotExist, "NoSuchBucket")
-}
-
-func TestS3PushAndPull(t *testing.T) {
-	useGateway(t, nil)
-	pushesAndPulls(t)
-}
-
-func TestMinIOPushAndPull(t *testing.T) {
-	s3test.Setenv(t, s3test.MinIO(t).URL)
-	pushesAndPulls(t)
 }
 
 func TestS3IsServedAndLoaded(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"hash"
+	"io"
 	"net/http"
 	"strconv"
 	"strings"
@@ -47,37 +48,36 @@ func (o *Object) head(ctx context.Context, query string, use func(*http.Response
 	})
 }
 
-// A Check is written a whole object, in order, and compares it with its checksum.
-type Check struct {
-	want checksum.Sum
-	hash hash.Hash
-	// For a composite checksum, hash is given the sum of each part, and part its bytes.
-	part  hash.Hash
-	sizes []int64 // what is left of each part
+// A Check is written a whole object, in order. Verify then returns an error that
+// matches ErrChecksum, unless those bytes have the object's checksum. Writes never fail.
+type Check interface {
+	io.Writer
+	Verify() error
 }
 
 // NewCheck returns nil and no error if the object has no checksum. It asks the
-// server only if no answer so far has said.
-func (o *Object) NewCheck(ctx context.Context) (*Check, error) {
+// server only if no answer so far has said. The check may be a *CRC.
+func (o *Object) NewCheck(ctx context.Context) (Check, error) {
 	check, err := o.newCheck(ctx)
 	return check, describe(ctx, "find the checksum of", o.Location, err)
 }
 
-func (o *Object) newCheck(ctx context.Context) (_ *Check, err error) {
+func (o *Object) newCheck(ctx context.Context) (_ Check, err error) {
 	if o.sum.Load() == nil {
 		if err := o.head(ctx, "", func(r *http.Response) { o.noteChecksum(r.Header) }); err != nil {
 			return nil, err
 		}
 	}
 	sum := *o.sum.Load()
-	if sum.Algorithm == checksum.None {
+	switch {
+	case sum.Algorithm == checksum.None:
 		return nil, nil
+	case sum.Parts == 0 && sum.Algorithm.IsCRC():
+		return &CRC{want: sum, value: sumOf(sum.Algorithm, nil)}, nil
+	case sum.Parts == 0:
+		return &digest{want: sum, whole: sum.Algorithm.New()}, nil
 	}
-	check := &Check{want: sum, hash: sum.Algorithm.New()}
-	if sum.Parts == 0 {
-		return check, nil
-	}
-	check.part = sum.Algorithm.New()
+	check := &digest{want: sum, whole: sum.Algorithm.New(), part: sum.Algorithm.New()}
 	if check.sizes, err = o.partSizes(ctx, sum.Parts); errors.Is(err, errNoParts) {
 		o.client.unverifiable.Do(func() {
 			o.client.config.Logger.Warn("a checksum of parts cannot be checked, since the server does not give their sizes", "object", o.String())
@@ -122,33 +122,70 @@ func (o *Object) partSizes(ctx context.Context, count int) ([]int64, error) {
 	return sizes, err
 }
 
-// Write implements io.Writer. It never fails.
-func (c *Check) Write(p []byte) (int, error) {
+// A digest is the check of a hash, or of any composite checksum.
+type digest struct {
+	want  checksum.Sum
+	whole hash.Hash
+	// For a composite checksum, part is given the bytes of each part, and whole their sums.
+	part  hash.Hash
+	sizes []int64 // what is left of each part
+}
+
+func (d *digest) Write(p []byte) (int, error) {
 	rest := p
-	for len(c.sizes) > 0 && (len(rest) > 0 || c.sizes[0] == 0) {
-		n := min(int64(len(rest)), c.sizes[0])
-		c.part.Write(rest[:n])
-		if rest, c.sizes[0] = rest[n:], c.sizes[0]-n; c.sizes[0] == 0 {
-			c.hash.Write(c.part.Sum(nil))
-			c.part.Reset()
-			c.sizes = c.sizes[1:]
+	for len(d.sizes) > 0 && (len(rest) > 0 || d.sizes[0] == 0) {
+		n := min(int64(len(rest)), d.sizes[0])
+		d.part.Write(rest[:n])
+		if rest, d.sizes[0] = rest[n:], d.sizes[0]-n; d.sizes[0] == 0 {
+			d.whole.Write(d.part.Sum(nil))
+			d.part.Reset()
+			d.sizes = d.sizes[1:]
 		}
 	}
-	c.hash.Write(rest) // all of a whole checksum, and what is too much for a composite one
+	d.whole.Write(rest) // all of a whole checksum, and what is too much for a composite one
 	return len(p), nil
 }
 
-// Verify returns an error that matches ErrChecksum, unless the right bytes have been written.
-func (c *Check) Verify() error {
-	_, _ = c.Write(nil) // for empty parts
-	return c.compare(c.hash.Sum(nil))
+func (d *digest) Verify() error {
+	_, _ = d.Write(nil) // for empty parts
+	return compare(d.whole.Sum(nil), d.want)
 }
 
-func (c *Check) compare(value []byte) error {
-	if bytes.Equal(value, c.want.Value) {
+// A CRC is a Check that can also be given the sum of a part in place of its
+// bytes, so that parts can be summed as they arrive.
+type CRC struct {
+	want  checksum.Sum
+	value []byte
+}
+
+// SumOf returns the sum of a part. Many goroutines may call it at once.
+func (c *CRC) SumOf(part []byte) []byte { return sumOf(c.want.Algorithm, part) }
+
+// Join is Write for the next part, given its sum.
+func (c *CRC) Join(sum []byte, length int64) {
+	c.value = c.want.Algorithm.Combine(c.value, sum, length)
+}
+
+// Write implements Check.
+func (c *CRC) Write(p []byte) (int, error) {
+	c.Join(c.SumOf(p), int64(len(p)))
+	return len(p), nil
+}
+
+// Verify implements Check.
+func (c *CRC) Verify() error { return compare(c.value, c.want) }
+
+func sumOf(algorithm checksum.Algorithm, data []byte) []byte {
+	h := algorithm.New()
+	h.Write(data)
+	return h.Sum(nil)
+}
+
+func compare(value []byte, want checksum.Sum) error {
+	if bytes.Equal(value, want.Value) {
 		return nil
 	}
-	got := c.want
+	got := want
 	got.Value = value
-	return fmt.Errorf("%w: their %v is %v, not %v", ErrChecksum, got.Algorithm, got, c.want)
+	return fmt.Errorf("%w: their %v is %v, not %v", ErrChecksum, got.Algorithm, got, want)
 }

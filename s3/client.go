@@ -3,7 +3,7 @@
 // credentials and CA bundle from the usual AWS_* settings. docs/s3-client.md
 // describes it.
 //
-// Every type but Reader is safe for concurrent use.
+// Every type but Reader and Check is safe for concurrent use.
 package s3
 
 import (
@@ -12,7 +12,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/http"
+	"net/url"
 	"os"
 	"strconv"
 	"strings"
@@ -150,6 +152,12 @@ func (c *Config) load(ctx context.Context) (aws.Config, error) {
 
 // Streams returns how many requests are worth having under way.
 func (c *Client) Streams() int { return c.config.Streams }
+
+// IsLocal reports whether the endpoint is on loopback, where there is no latency to hide.
+func (c *Client) IsLocal() bool {
+	endpoint, err := url.Parse(aws.ToString(c.options.BaseEndpoint))
+	return err == nil && (endpoint.Hostname() == "localhost" || net.ParseIP(endpoint.Hostname()).IsLoopback())
+}
 
 // Close ends the client's connections. It must come after all other calls.
 func (c *Client) Close() (err error) {

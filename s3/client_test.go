@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -225,6 +226,23 @@ func TestABucketInAnotherRegionIsFollowed(t *testing.T) {
 	})
 	r.put("a", noise(1, minPartSize+1))
 	newRig(t, r.server, Config{Transport: headrace.TCP}).wantGet("a", GetOptions{Length: 1}, noise(1, 1))
+}
+
+func TestAListingTakesEveryPage(t *testing.T) {
+	r, unseen := overHTTP(t), map[string]bool{}
+	for i := range 1001 {
+		unseen[strconv.Itoa(i)] = true
+		check(t, os.WriteFile(filepath.Join(r.server.Dir, strconv.Itoa(i)), nil, 0o600))
+	}
+	for object, err := range r.List(t.Context(), at("")) {
+		if check(t, err); !unseen[object.Key] {
+			t.Fatalf("%q is listed twice", object.Key)
+		}
+		delete(unseen, object.Key)
+	}
+	if len(unseen) > 0 {
+		t.Errorf("%d keys are missing", len(unseen))
+	}
 }
 
 func TestAListingMustBeOneAndAdvance(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -120,7 +121,7 @@ func (c *Client) lend(ctx context.Context, s span, rights headrace.Rights, reque
 			break
 		}
 	}
-	if status, _ := rdma.Status(err); isPathError(err) || status == 0 && !errors.Is(err, headrace.ErrTimeout) {
+	if isPathError(err) || !blamesRDMA(err) {
 		return err
 	}
 	d.mu.Lock()
@@ -128,6 +129,16 @@ func (c *Client) lend(ctx context.Context, s span, rights headrace.Rights, reque
 	// The text alone, so that nobody takes it for a request to repeat.
 	d.failure, d.failed = &headrace.PathError{Transport: headrace.RDMA, Err: errors.New(err.Error())}, time.Now()
 	return d.failure
+}
+
+// blamesRDMA reports whether a request with a token may fare better without. If
+// the token is not the reason, HTTP will say so too.
+func blamesRDMA(err error) bool {
+	if refused, ok := errors.AsType[*Error](err); ok && slices.Contains([]int{http.StatusBadRequest, http.StatusLengthRequired, http.StatusNotImplemented}, refused.Status) {
+		return true
+	}
+	status, _ := rdma.Status(err)
+	return status != 0 || errors.Is(err, headrace.ErrTimeout)
 }
 
 func isPathError(err error) bool {

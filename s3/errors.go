@@ -77,7 +77,9 @@ func refusal(r *http.Response) *Error {
 
 // plain strips the SDK's layers from an error, which repeat what the caller says.
 func plain(err error) error {
-	if refused, ok := errors.AsType[*Error](err); ok {
+	if isPathError(err) {
+		return err
+	} else if refused, ok := errors.AsType[*Error](err); ok {
 		return refused
 	} else if broken, ok := errors.AsType[*linkError](err); ok {
 		return broken

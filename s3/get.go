@@ -7,7 +7,6 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/internal/memory"
-	"github.com/headrace/headrace/s3/internal/checksum"
 )
 
 // GetOptions configures Get. The zero value takes the whole object.
@@ -54,12 +53,12 @@ func (c *Client) get(ctx context.Context, l Location, dst *headrace.Region, opts
 	if result = (Result{Bytes: wanted.Length, ETag: o.ETag}); err != nil || wanted.Length == 0 && o.Size > 0 {
 		return result, err
 	}
-	var check *Check
+	var check Check
 	if wanted.Length == o.Size {
 		if check, err = o.newCheck(ctx); err != nil {
 			return result, err
 		} else if check != nil {
-			result.Checksum = check.want.Algorithm.String()
+			result.Checksum = o.sum.Load().Algorithm.String()
 		}
 	}
 	err = into.whileOpen(ctx, func(ctx context.Context) (err error) {
@@ -70,33 +69,34 @@ func (c *Client) get(ctx context.Context, l Location, dst *headrace.Region, opts
 }
 
 // fill sums the parts in parallel where a CRC allows it, and otherwise in order afterwards.
-func (o *Object) fill(ctx context.Context, into place, wanted memory.Range, check *Check) (Path, error) {
+func (o *Object) fill(ctx context.Context, into place, wanted memory.Range, check Check) (Path, error) {
 	c, partSize := o.client, o.client.config.PartSize
 	if c.whyNotDirect(ctx) == nil {
 		partSize = c.windowSize()
 	}
-	parts, algorithm := cut(wanted.Length, partSize), checksum.None
-	if check != nil && check.want.Parts == 0 && check.want.Algorithm.IsCRC() {
-		algorithm = check.want.Algorithm
-	}
+	parts := cut(wanted.Length, partSize)
+	crc, _ := check.(*CRC)
 	sums := make([][]byte, len(parts))
 	var paths atomic.Uint32
 	err := c.eachPart(ctx, parts, func(ctx context.Context, i int) error {
 		path, err := o.fillPart(ctx, into, parts[i], wanted.Offset)
-		if paths.Or(uint32(path)); err != nil || algorithm == checksum.None {
+		if paths.Or(uint32(path)); err != nil || crc == nil {
 			return err
 		}
 		landed, release, err := c.view(into, parts[i])
 		if err == nil {
-			sums[i] = sumOf(algorithm, landed)
+			sums[i] = crc.SumOf(landed)
 			release()
 		}
 		return err
 	})
 	switch {
 	case err != nil || check == nil:
-	case algorithm != checksum.None:
-		err = check.compare(combine(algorithm, sums, parts))
+	case crc != nil:
+		for i, sum := range sums {
+			crc.Join(sum, parts[i].Length)
+		}
+		err = crc.Verify()
 	default:
 		err = c.checkInOrder(ctx, into, parts, check)
 	}
@@ -108,7 +108,7 @@ func (o *Object) fillPart(ctx context.Context, into place, part memory.Range, ba
 	s, ok := into.span(part)
 	if ok && s.pointer == 0 {
 		return o.fetch(ctx, s.host, base+part.Offset)
-	} else if ok {
+	} else if ok && o.client.whyNotDirect(ctx) == nil {
 		err := o.client.persist(ctx, o.Bucket, func(b *bucket) error { return o.fetchDirect(ctx, b, s, base+part.Offset) })
 		if !isPathError(err) {
 			return RDMA, err
@@ -123,7 +123,7 @@ func (o *Object) fillPart(ctx context.Context, into place, part memory.Range, ba
 	return path, err
 }
 
-func (c *Client) checkInOrder(ctx context.Context, p place, parts []memory.Range, check *Check) error {
+func (c *Client) checkInOrder(ctx context.Context, p place, parts []memory.Range, check Check) error {
 	for _, part := range parts {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -136,17 +136,4 @@ func (c *Client) checkInOrder(ctx context.Context, p place, parts []memory.Range
 		release()
 	}
 	return check.Verify()
-}
-
-func sumOf(algorithm checksum.Algorithm, data []byte) []byte {
-	h := algorithm.New()
-	h.Write(data)
-	return h.Sum(nil)
-}
-
-func combine(algorithm checksum.Algorithm, sums [][]byte, parts []memory.Range) (whole []byte) {
-	for i, sum := range sums {
-		whole = algorithm.Combine(whole, sum, parts[i].Length)
-	}
-	return whole
 }

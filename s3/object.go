@@ -113,7 +113,7 @@ func (c *Client) list(ctx context.Context, l Location, yield func(*Object) bool)
 	}
 }
 
-// Address tells the object's bucket from those of the same name on other servers.
+// Address tells a bucket from those of the same name on other servers.
 func (c *Client) Address(bucket string) string {
 	return cmp.Or(aws.ToString(c.options.BaseEndpoint), "aws") + "/" + bucket
 }

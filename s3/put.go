@@ -166,7 +166,9 @@ func (u *upload) multipart(ctx context.Context, size int64) (etag string, err er
 	}
 
 	complete := &sdk.CompleteMultipartUploadInput{Bucket: &u.Bucket, Key: &u.Key, UploadId: &u.id, MultipartUpload: new(types.CompletedMultipartUpload)}
+	var whole []byte
 	for i := range u.parts {
+		whole = uploadChecksum.Combine(whole, u.sums[i], u.parts[i].Length)
 		part := types.CompletedPart{PartNumber: new(int32(i + 1)), ETag: &u.etags[i]}
 		if u.hasChecksums() {
 			part.ChecksumCRC32C = new(encoded(u.sums[i]))
@@ -174,7 +176,7 @@ func (u *upload) multipart(ctx context.Context, size int64) (etag string, err er
 		complete.MultipartUpload.Parts = append(complete.MultipartUpload.Parts, part)
 	}
 	if u.hasChecksums() && created.ChecksumType == types.ChecksumTypeFullObject { // older servers know only composite ones
-		complete.ChecksumType, complete.ChecksumCRC32C = created.ChecksumType, new(encoded(combine(uploadChecksum, u.sums, u.parts)))
+		complete.ChecksumType, complete.ChecksumCRC32C = created.ChecksumType, new(encoded(whole))
 	}
 	patient := context.WithValue(ctx, patienceKey{}, time.Duration(size/assemblyRate)*time.Second)
 	err = u.call(ctx, u.Bucket, func(inRegion func(*sdk.Options)) error {
@@ -269,10 +271,7 @@ func (u *upload) putOnce(ctx context.Context, b *bucket, index int, body []byte,
 		r.header.Set(rdma.HeaderToken, token)
 	}
 	response, err := u.send(ctx, b, r)
-	if refused, ok := errors.AsType[*Error](err); ok && token != "" && refused.Unwrap() == nil &&
-		(refused.Status == http.StatusBadRequest || refused.Status == http.StatusLengthRequired || refused.Status == http.StatusNotImplemented) {
-		return fmt.Errorf("%w: %w", rdma.ErrDeclined, err) // if the token is not the reason, HTTP will say so too
-	} else if err != nil {
+	if err != nil {
 		return err
 	}
 	defer response.Body.Close()

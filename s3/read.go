@@ -13,7 +13,7 @@ import (
 )
 
 // get asks once for length bytes at offset, and checks that the answer is those.
-// With a token it is the RDMA that must have brought them.
+// With a token, RDMA must have brought them.
 func (o *Object) get(ctx context.Context, b *bucket, offset, length int64, token string) (_ *http.Response, err error) {
 	header, whole := o.conditions(), length == o.Size
 	if header.Set("Accept-Encoding", "identity"); whole {

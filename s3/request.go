@@ -123,8 +123,7 @@ type request struct {
 
 // send makes one attempt. Its error is an *Error for any status but success.
 func (c *Client) send(ctx context.Context, b *bucket, r request) (*http.Response, error) {
-	response, err := c.sendRaw(ctx, b, r)
-	return c.sift(response, err)
+	return c.sift(c.sendRaw(ctx, b, r))
 }
 
 func (c *Client) sift(response *http.Response, err error) (*http.Response, error) {

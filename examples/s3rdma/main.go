@@ -138,5 +138,5 @@ func (s *store) signed(r *http.Request) bool {
 	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
 	err = signer.SignHTTP(r.Context(), s.user, again, r.Header.Get("X-Amz-Content-Sha256"), "s3", claim[1], at)
 	truth := authorization.FindStringSubmatch(again.Header.Get("Authorization"))
-	return err == nil && hmac.Equal([]byte(truth[3]), []byte(claim[3]))
+	return err == nil && truth != nil && hmac.Equal([]byte(truth[3]), []byte(claim[3]))
 }
