@@ -40,9 +40,7 @@ warmer: {nodeSelector: {pool: gpu}, prune: true}
 	// The pods' user may read these, and the examples' user may not.
 	check(t, os.Chown(first+"/tuned.bin", 65532, 65532))
 	check(t, os.Chmod(first+"/tuned.bin", 0o600))
-	cordonSource := func(cordoned bool) { // whose next pod then has no node
-		n.must(t, "PATCH", "/api/v1/nodes/cpu-1", object{"spec": object{"unschedulable": cordoned}}, nil)
-	}
+	cordonSource := func(cordoned bool) { n.cordon(t, "cpu-1", cordoned) }
 	deploy := func(origin, revision string, more ...string) string {
 		path := "model.path=" + strings.TrimPrefix(origin, onNFS("/export"))
 		return helm(t, f.namespace, "llama", values, append(more, "--set-literal", path, "--set-string", "model.revision="+revision)...)

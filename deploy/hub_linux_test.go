@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -20,7 +21,7 @@ func (n *nodes) testHub(t *testing.T) {
 	writeModel(t, origin, "from the Hub")
 	var downloaded atomic.Int64
 	proceed := make(chan struct{})
-	endpoint := startHub(t, origin, "hf_secret", proceed, &downloaded)
+	endpoint, stopHub := startHub(t, origin, "hf_secret", proceed, &downloaded)
 	check(t, os.Remove(origin+"/base.bin")) // which the release leaves out
 
 	n.namespace(t, f.namespace, "restricted")
@@ -28,15 +29,15 @@ func (n *nodes) testHub(t *testing.T) {
 	apply(t, f.namespace, "node-volume.yaml")
 	run(t, "kubectl", "wait", "--namespace", f.namespace, "--for=jsonpath={.status.phase}=Bound", "--timeout="+patience.String(), "pvc/llama-on-nodes")
 	all := []string{"locked-1", "locked-2"}
-	for _, node := range all {
-		n.add(t, node, "locked")
+	for node, pool := range map[string]string{all[0]: "locked", all[1]: "locked", "locked-source": "locked-source"} {
+		n.add(t, node, pool)
 		run(t, "install", "--directory", "--owner=65532", onNode(node, f.dir))
 	}
 	notes := helm(t, f.namespace, "llama", `
 image: headrace:test
 model: {hub: org/name, revision: "`+someCommit+`", exclude: [base.*]}
 hub: {tokenSecret: hub, endpoint: "`+endpoint+`"}
-source: {nodeSelector: {pool: locked}}
+source: {nodeSelector: {pool: locked-source}, cache: {persistentVolumeClaim: {claimName: llama-on-nodes}}}
 warmer: {nodeSelector: {pool: locked}, volume: {persistentVolumeClaim: {claimName: llama-on-nodes}}}
 `)
 	n.proxy(t, f.namespace, "headrace-llama")
@@ -56,16 +57,33 @@ warmer: {nodeSelector: {pool: locked}, volume: {persistentVolumeClaim: {claimNam
 	apply(t, f.namespace, "init-container.yaml", "IMAGE", "headrace:test", "REVISION", someCommit)
 	close(proceed)
 	f.follow(notes)
-	f.hold(source.Metadata.Labels["headrace/revision"], origin, all...)
+	revision := source.Metadata.Labels["headrace/revision"]
+	f.hold(revision, origin, all...)
 	f.reads("own-copy", origin)
 	until(n.ctx, t, "the source to be ready", source.isReady)
 	if got := downloaded.Load(); got < weights || got >= 2*weights {
 		t.Errorf("the Hub sent %d bytes of a model of %d", got, weights)
 	}
+
+	t.Log("With the Hub and the source down, warmers that restart become ready")
+	stopHub()
+	n.cordon(t, "locked-source", true)
+	n.must(t, "DELETE", source.path(), nil, nil)
+	n.await(t, "the source to be gone", 0, func(p *pod) bool { return p.is(f.namespace, "source") })
+	before := n.await(t, "the warmers", len(all), func(p *pod) bool { return p.is(f.namespace, "warmer") })
+	for _, p := range before {
+		n.must(t, "DELETE", p.path(), nil, nil)
+	}
+	f.warmers(someCommit, len(all), func(p *pod) bool { return !slices.Contains(before, p) && p.isReady() })
+	f.hold(revision, origin, all...)
+
+	t.Log("The source comes back from its cache, with the Hub still down")
+	n.cordon(t, "locked-source", false)
+	until(n.ctx, t, "the next source to be ready", f.source().isReady)
 }
 
 // startHub offers the files of dir as someCommit of org/name. Downloads wait for proceed.
-func startHub(t *testing.T, dir, token string, proceed <-chan struct{}, downloaded *atomic.Int64) (endpoint string) {
+func startHub(t *testing.T, dir, token string, proceed <-chan struct{}, downloaded *atomic.Int64) (endpoint string, stop func()) {
 	entries, err := os.ReadDir(dir)
 	check(t, err)
 	routes := http.NewServeMux()
@@ -97,11 +115,12 @@ func startHub(t *testing.T, dir, token string, proceed <-chan struct{}, download
 		routes.ServeHTTP(w, r)
 	})}}
 	server.Start()
-	t.Cleanup(func() {
-		server.CloseClientConnections() // the pods outlive this test
+	stop = func() {
+		server.CloseClientConnections() // the pods outlive it
 		server.Close()
-	})
-	return server.URL
+	}
+	t.Cleanup(stop)
+	return server.URL, stop
 }
 
 type countedResponse struct {

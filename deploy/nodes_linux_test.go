@@ -65,6 +65,12 @@ func (n *nodes) add(t *testing.T, name, pool string) {
 	}, nil)
 }
 
+// cordon leaves the next pod that needs a node without it.
+func (n *nodes) cordon(t *testing.T, name string, cordoned bool) {
+	t.Helper()
+	n.must(t, "PATCH", "/api/v1/nodes/"+name, object{"spec": object{"unschedulable": cordoned}}, nil)
+}
+
 // onNode returns where a node's path really is.
 func onNode(node, path string) string { return scratch + "/nodes/" + node + path }
 
