@@ -1,6 +1,8 @@
 """A real model from the Hub, against what the Hub's own client makes of it."""
 
+import contextlib
 import filecmp
+import http.client
 import json
 import os
 import re
@@ -14,7 +16,7 @@ import transformers
 from safetensors.torch import load_file
 
 import headrace
-from support import COMMAND
+from support import COMMAND, eventually
 from tensors import assert_same
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -62,10 +64,30 @@ def test_a_pull_equals_a_download(reference, tmp_path, monkeypatch):
         assert (again["version"], again["fetched_bytes"]) == (result["version"], 0)
 
 
+def address_after(word, child):
+    while not (found := re.search(rf"{word}(127\.0\.0\.1:\d+)", child.hear())):
+        pass
+    return found[1]
+
+
+def metrics(address):
+    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("GET", "/metrics")
+        return set(connection.getresponse().read().decode().splitlines())
+
+
 @torch.no_grad()
-def test_transformers_loads_what_a_server_relayed(reference, cache, command, tmp_path, monkeypatch):
-    server = command(COMMAND, "serve", SOURCE, *FILTER, "--listen=127.0.0.1:0", "--cache-dir", tmp_path / "served")
-    pull(re.search(r"127\.0\.0\.1:\d+", server.hear())[0], "--hub-cache", "--expect", reference.name)
+def test_transformers_loads_what_another_puller_relayed(reference, cache, command, tmp_path, monkeypatch):
+    local = "--listen=127.0.0.1:0"
+    options = [*FILTER, local, "--metrics=127.0.0.1:0", "--cache-dir", tmp_path / "served"]
+    server = command(COMMAND, "serve", SOURCE, *options, stderr=subprocess.STDOUT)
+    watched, source = address_after("http://", server), address_after("pull ", server)
+    command(COMMAND, "pull", source, tmp_path / "first", "--hub-cache", "--stay", local).hear()
+    # It joins the ring a second time, as a relay.
+    eventually(lambda: {'headrace_pulls_total{result="finished"} 2', "headrace_ring_members 1"} <= metrics(watched))
+
+    result = pull(source, "--hub-cache", "--expect", reference.name, local)
+    assert sum(other["bytes"] for other in result["sources"] if other["address"] != source) > 0
 
     snapshot = cache / reference.relative_to(reference.parents[2])
     assert_same_files(snapshot, reference)
