@@ -328,6 +328,7 @@ func (h standIn) wantCached(t *testing.T, cache string, model files) {
 	})
 	wantSame(t, got, model)
 	wantFiles(t, cache+"/models--org--name/refs", files{"main": h.commit})
+	want(t, "a stage is left, which no other user could open", exists(cache+"/models--org--name/.headrace/stage"), false)
 }
 
 func TestPullIntoHubCache(t *testing.T) {

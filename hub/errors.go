@@ -66,6 +66,8 @@ func (c *Client) explain(response *http.Response, name Name, file string) error 
 		return refuse(fs.ErrNotExist, "%s has no branch, tag or commit %q", name.Repo, name.Revision)
 	case status == http.StatusUnauthorized && c.config.Token != "" && code != "RepoNotFound":
 		return refuse(fs.ErrPermission, "read %s: the token is not accepted (%s); it may have expired: %s", subject, said, logIn)
+	case hidden && code == "" && status == http.StatusNotFound && name.Revision != DefaultRevision: // as mirrors answer
+		return refuse(fs.ErrNotExist, "%s is not on %s, is private, or has no branch, tag or commit %q", name.Repo, host, name.Revision)
 	case hidden && c.config.Token == "":
 		return refuse(fs.ErrNotExist, "%s is not on %s, or is private: check the name, and for a private model %s", name.Repo, host, logIn)
 	case hidden:

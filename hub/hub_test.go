@@ -155,6 +155,9 @@ func TestBadAnswers(t *testing.T) {
 		return false
 	})
 	wantError(t, download(t, newClient(t, Config{Endpoint: h.URL}), named, nothing), nil, "sends the range")
+
+	h.Intercept(func(w http.ResponseWriter, r *http.Request) bool { http.NotFound(w, r); return true })
+	wantError(t, download(t, newClient(t, Config{Endpoint: h.URL}), Name{hubtest.Repo, "v2"}, nothing), fs.ErrNotExist, `commit "v2"`)
 }
 
 func TestTheTokenStaysWithTheEndpoint(t *testing.T) {

@@ -193,6 +193,9 @@ func (h *home) close() {
 		keep = slices.ContainsFunc(names, func(name string) bool {
 			return name != lease.Dir && name != h.stageName() && !strings.HasPrefix(name, lease.ClaimPrefix)
 		})
+		if h.layout == inStore { // which users share, and a stage is one user's alone
+			_ = fsys.Remove(h.state, h.stageName(), true)
+		}
 		keep = keep || fsys.IsOccupied(fsys.Remove(h.state, h.stageName(), true))
 		if keep && fsys.IsGone(fsys.Rename(h.state, h.stageName(), h.state, idleStage)) && h.layout == existingTree {
 			_ = fsys.Mkdir(h.state, idleStage, 0o700) // so that a pull with nothing to do needs no space
