@@ -37,7 +37,7 @@ type subject struct {
 type ring struct {
 	*schedule.Tracker
 	contacts map[*schedule.Member]contact
-	// While grants are handed out, overdue ones are looked for. An idle ring costs nothing.
+	// While there are grants or turns, overdue ones are looked for. An idle ring costs nothing.
 	ticker  *time.Timer
 	ticking bool
 }
@@ -61,7 +61,7 @@ func (t *Tracker) Members() int {
 	return t.members
 }
 
-// Close leaves the members to go on among themselves.
+// Close dismisses all members.
 func (t *Tracker) Close() {
 	t.stop()
 	t.running.Wait()
@@ -94,7 +94,7 @@ func (t *Tracker) answer(ctx context.Context, stream *headrace.Stream) {
 }
 
 func (r *ring) keepTicking() {
-	if !r.ticking && r.IsGranting() {
+	if !r.ticking && r.IsBusy() {
 		r.ticking = true
 		r.ticker.Reset(tickInterval)
 	}

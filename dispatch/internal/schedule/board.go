@@ -24,6 +24,10 @@ const (
 	// followers then take different units, and can trade them, while files are
 	// still written about in order.
 	disorder = 64
+	// In a ring, a supplier whose fetches take crowdedTime has only minShare under way. More
+	// would just queue on a full link, ahead of grants that others are waiting for.
+	crowdedTime = 150 * time.Millisecond
+	minShare    = 2
 )
 
 type state uint8
@@ -38,11 +42,24 @@ const (
 
 // A Supplier is a source, which has every unit, or a relay, which has what it offered.
 type Supplier struct {
-	relay   bool
-	busy    int
-	typical average
-	has     bitset
-	offers  []Unit // oldest first; some have been begun since
+	relay    bool
+	busy     int
+	typical  average
+	quickest time.Duration
+	has      bitset
+	offers   []Unit // oldest first; some have been begun since
+}
+
+func (s *Supplier) note(took time.Duration) {
+	if s.typical.add(took); s.relay && (s.quickest == 0 || took < s.quickest) {
+		s.quickest = took
+	}
+}
+
+// isCrowded tells a full link to a relay from a long one by the quickest fetch. That is
+// not kept for a source, where even the quickest may have waited behind others' grants.
+func (s *Supplier) isCrowded() bool {
+	return s.busy >= minShare && s.typical.or(crowdedTime) >= max(crowdedTime, 3*s.quickest/2)
 }
 
 // A Job is one attempt at a unit.
@@ -140,13 +157,13 @@ func (b *Board) Drop(s *Supplier) {
 }
 
 // share is how many fetches one relay may have under way.
-func (b *Board) share() int { return max(2, b.workers/max(len(b.relays), 1)) }
+func (b *Board) share() int { return max(minShare, b.workers/max(len(b.relays), 1)) }
 
 // Take returns the next job for a supplier that has a worker to spare, if there is one.
 func (b *Board) Take(s *Supplier, now time.Duration) (_ Job, ok bool) {
 	job := Job{from: s, began: now}
 	if s.relay {
-		if s.busy >= b.share() {
+		if s.busy >= b.share() || s.isCrowded() {
 			return job, false
 		}
 		if job.Unit, ok = b.forsaken(s, now); !ok {
@@ -154,7 +171,7 @@ func (b *Board) Take(s *Supplier, now time.Duration) (_ Job, ok bool) {
 		}
 	} else if job.Unit, ok = b.nextGrant(); ok {
 		job.granted = true
-	} else if b.mayUseSource() {
+	} else if b.mayUseSource() && (len(b.relays) == 0 || !s.isCrowded()) {
 		if job.Unit, ok = b.forsaken(s, now); !ok {
 			job.Unit, job.strand = b.strands.take(func(unit Unit) bool { return b.states[unit] < begun })
 			ok = job.strand != nil
@@ -230,7 +247,7 @@ func (b *Board) Claim(job Job, fetched bool, now time.Duration) (first bool) {
 		}
 	}
 	if took := now - job.began; fetched {
-		if job.from.typical.add(took); first {
+		if job.from.note(took); first {
 			b.anyTime.add(took)
 		}
 		if !job.from.relay {

@@ -3,6 +3,7 @@ package schedule_test
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 )
@@ -61,6 +62,30 @@ func TestFleetsInSimulatedTime(t *testing.T) {
 				t.Errorf("want at most %v and %v", c.slowdown, c.sent)
 			}
 		})
+	}
+}
+
+// Pullers with many cores keep many fetches under way, so a slow one holds each for seconds.
+func TestSlowMembersDoNotSetThePace(t *testing.T) {
+	const s = time.Second
+	wide, slow := shaped, machine{slowdown: 20}
+	wide.workers = 32
+	wave := func(size int, start time.Duration) []machine { return slices.Repeat([]machine{{start: start}}, size) }
+	for name, c := range map[string]struct {
+		machines       []machine
+		slowdown, sent float64
+	}{
+		"none is slow":             {fleet(8, 50*time.Millisecond), 1.25, 1.05},
+		"two have all the grants":  {append(wave(1, 2*s), slow, slow), 1.6, 1.3},
+		"and six come after them":  {append(wave(6, 2*s), slow, slow), 2, 1.5},
+		"six have all the grants":  {append(wave(1, 2*s), slices.Repeat([]machine{{slowdown: 10}}, 6)...), 2.6, 1.5},
+		"one has the turn of many": {slices.Concat(wave(3, 0), wave(6, 15*s), []machine{slow, {slowdown: 50, start: 14 * s}}), 2, 2.6},
+	} {
+		for seed := range uint64(3) {
+			if slowdown, sent, _ := race(wide, 384, c.machines, seed); slowdown > c.slowdown || sent > c.sent {
+				t.Errorf("%s: %.2f times as long as one puller, and %.2f trees sent; want at most %v and %v", name, slowdown, sent, c.slowdown, c.sent)
+			}
+		}
 	}
 }
 

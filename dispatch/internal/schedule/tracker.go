@@ -14,6 +14,10 @@ const (
 	cursors = 8
 	// minGrantLife is the least time after which a grant is given again.
 	minGrantLife = 250 * time.Millisecond
+	// unfairness is how many times quicker than others a member's grants may be by chance.
+	unfairness = 2
+	// turnWait is how long after one turn began the next does, whatever is under way.
+	turnWait = 3 * minMeal / 2
 )
 
 // A Member is a puller, as its tracker knows it.
@@ -29,6 +33,8 @@ type Member struct {
 	upstreams []*Member
 	refused   []*Member
 	credits   int
+	overdue   int     // grants; while it has any, it is given no other
+	typical   average // of its grants
 	wantsTurn bool
 }
 
@@ -57,15 +63,17 @@ type Tracker struct {
 	nextCursor   int
 	returned     []Unit
 
-	ready    []*Member // who have credits, in turn
+	ready    []*Member // who have credits and no overdue grant, in turn
 	grants   []grant
 	live     int // grants that have not expired
 	limit    int
 	quickest time.Duration
-	typical  average
+	// typical follows the quicker members, so that the others' grants are overdue.
+	typical average
 
-	turn     *Member
-	underfed []*Member
+	turn      *Member
+	turnBegan time.Duration
+	underfed  []*Member
 }
 
 // NewTracker returns a tracker of total units.
@@ -121,7 +129,7 @@ func (t *Tracker) Hear(from *Member, m Message, now time.Duration) {
 	switch m.Kind {
 	case Alive, Ready:
 		if t.known = max(t.known, min(m.N, t.total)); m.Kind == Ready && from.credits < maxGrants {
-			if from.credits++; from.credits == 1 {
+			if from.credits++; from.credits == 1 && from.overdue == 0 {
 				t.ready = append(t.ready, from)
 			}
 		}
@@ -156,6 +164,9 @@ func (t *Tracker) finish(from *Member, done Message, now time.Duration) {
 	g := t.grants[at]
 	if t.grants = slices.Delete(t.grants, at, at+1); g.expired {
 		t.returned = slices.DeleteFunc(t.returned, func(unit Unit) bool { return unit == g.unit })
+		if from.overdue--; from.overdue == 0 && from.credits > 0 {
+			t.ready = append(t.ready, from)
+		}
 	} else {
 		t.live--
 	}
@@ -163,7 +174,10 @@ func (t *Tracker) finish(from *Member, done Message, now time.Duration) {
 		return
 	}
 	took := now - g.began
-	if t.typical.add(took); t.quickest == 0 || took < t.quickest {
+	from.typical.add(took)
+	t.typical.add(took)
+	t.typical = min(t.typical, unfairness*max(from.typical, average(took)))
+	if t.quickest == 0 || took < t.quickest {
 		t.quickest = took
 	}
 	if took < 2*t.quickest {
@@ -186,10 +200,13 @@ func (t *Tracker) Tick(now time.Duration) {
 func (t *Tracker) expire(g *grant) {
 	if !g.expired {
 		g.expired, t.live, t.returned = true, t.live-1, append(t.returned, g.unit)
+		g.to.overdue++
+		t.ready = slices.DeleteFunc(t.ready, func(m *Member) bool { return m == g.to })
 	}
 }
 
-// hand gives out grants and, once the source has nothing else to do, a turn.
+// hand gives out grants and, once the source has nothing else to do, a turn. That is not
+// waited for long, since what keeps the source busy may be a slow member.
 func (t *Tracker) hand(now time.Duration) {
 	for t.live < t.limit && len(t.ready) > 0 {
 		unit, ok := t.nextUnit()
@@ -203,8 +220,8 @@ func (t *Tracker) hand(now time.Duration) {
 		t.grants, t.live = append(t.grants, grant{unit: unit, to: to, began: now}), t.live+1
 		to.Tell(Message{Kind: Grant, Unit: unit})
 	}
-	if t.live == 0 && t.turn == nil && len(t.underfed) > 0 {
-		t.turn, t.underfed = t.underfed[0], t.underfed[1:]
+	if len(t.underfed) > 0 && (t.live == 0 && t.turn == nil || now-t.turnBegan > turnWait) {
+		t.turn, t.turnBegan, t.underfed = t.underfed[0], now, t.underfed[1:]
 		t.turn.wantsTurn = false
 		t.turn.Tell(Message{Kind: Turn})
 	}
@@ -228,5 +245,5 @@ func (t *Tracker) nextUnit() (unit Unit, ok bool) {
 	return 0, false
 }
 
-// IsGranting reports whether Tick has anything to look at.
-func (t *Tracker) IsGranting() bool { return t.live > 0 }
+// IsBusy reports whether Tick has anything to look at.
+func (t *Tracker) IsBusy() bool { return t.live > 0 || len(t.underfed) > 0 }
