@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -18,11 +19,12 @@ import (
 
 const (
 	// MaxSources is the most that one pull takes.
-	MaxSources = 16
-	// copyGrace is how long the other sources have to name their versions, once one has.
-	copyGrace       = 3 * time.Second
+	MaxSources      = 16
 	copyReceiptWait = 250 * time.Millisecond
 )
+
+// copyGrace is how long the other sources have to name their versions, once one has.
+var copyGrace = 3 * time.Second
 
 // ErrCopiesDiffer means that the sources of a pull are not copies of one tree.
 var ErrCopiesDiffer = errors.New("the sources are not copies of one tree")
@@ -66,7 +68,7 @@ func (c *copies) regain(ctx context.Context, lost error) error {
 	return nil
 }
 
-// A sealedCopy is one source's whole manifest, or why there is none.
+// A sealedCopy is one source's whole manifest, or why there is none. It must be closed either way.
 type sealedCopy struct {
 	offer
 	origin origin
@@ -84,29 +86,56 @@ func (s sealedCopy) close() {
 	}
 }
 
-func (c *copies) seal(ctx context.Context, source Source, disputed []int64) (s sealedCopy) {
-	s.name, s.origin = source.name(), &localOrigin{c.pull, source}
+// seal gives up when timely ends, but for a local tree, which it lists in any case.
+func (c *copies) seal(ctx, timely context.Context, source Source, disputed []int64) sealedCopy {
+	s := sealedCopy{name: source.name()}
 	if source.IsPeer() {
-		wait := c.Wait
-		if !c.giveUp.IsZero() {
-			wait = time.Until(c.giveUp)
-		}
-		remote, err := connect(ctx, c.pull, c.engine, source, wait)
-		if err != nil {
-			return sealedCopy{name: s.name, err: err}
-		}
-		s.origin = remote
+		s.origin, s.offer, s.err = c.listServer(timely, source, disputed)
+	} else {
+		s.offer, s.err = c.listLocal(ctx, source)
 	}
-	offered, err := s.origin.list(ctx, disputed)
-	if err == nil {
-		s.offer = offered
-		s.hashes, err = allHashes(ctx, offered)
+	if s.err == nil {
+		s.hashes, s.err = allHashes(timely, s.offer)
 	}
-	if err != nil {
-		s.close()
-		return sealedCopy{name: s.name, err: err}
+	if s.err == nil {
+		s.err = s.Listing().CheckVersion(s.Version(), c.expected())
+	} else if timely.Err() != nil {
+		s.err = context.Cause(timely)
 	}
 	return s
+}
+
+func (c *copies) listServer(ctx context.Context, source Source, disputed []int64) (origin, offer, error) {
+	wait := c.Wait
+	if !c.giveUp.IsZero() {
+		wait = time.Until(c.giveUp)
+	}
+	server, err := connect(ctx, c.pull, c.engine, source, wait)
+	if err != nil {
+		return nil, nil, err
+	}
+	offered, err := server.request(ctx, c.expected(), disputed)
+	if err != nil {
+		return server, nil, err
+	}
+	return server, offered, nil
+}
+
+// listLocal expects no version, for which the whole tree would be hashed first.
+func (c *copies) listLocal(ctx context.Context, source Source) (offer, error) {
+	lister := &pull{PullOptions: PullOptions{FollowLinks: c.FollowLinks, Logger: c.Logger}, dest: c.dest, sink: c.sink}
+	offered, err := (&localOrigin{lister, source}).list(ctx, nil)
+	if local, ok := offered.(*localOffer); ok {
+		local.origin.pull = c.pull
+	}
+	return offered, err
+}
+
+// canStandIn reports whether s is a local tree that was too large to hash in time, and
+// has the names and sizes of l. Each of its chunks is verified as it is fetched.
+func (s sealedCopy) canStandIn(l *manifest.Listing) bool {
+	_, isLocal := s.offer.(*localOffer)
+	return isLocal && errors.Is(s.err, errLate) && manifest.NewDigest(s.Listing()).Version() == manifest.NewDigest(l).Version()
 }
 
 // allHashes reads a catalog up to its seal.
@@ -125,7 +154,7 @@ func allHashes(ctx context.Context, catalog pipeline.Catalog) (all []manifest.Ha
 var errLate = fmt.Errorf("it had not named its version %v after another source had", copyGrace)
 
 func (c *copies) list(ctx context.Context, disputed []int64) (offer, error) {
-	ctx, cancel := context.WithCancelCause(ctx)
+	timely, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	grace := time.AfterFunc(time.Duration(math.MaxInt64), func() { cancel(errLate) })
 	defer grace.Stop()
@@ -134,60 +163,59 @@ func (c *copies) list(ctx context.Context, disputed []int64) (offer, error) {
 	var sealing sync.WaitGroup
 	for i, source := range c.sources {
 		sealing.Go(func() {
-			if all[i] = c.seal(ctx, source, disputed); all[i].err == nil {
+			if all[i] = c.seal(ctx, timely, source, disputed); all[i].err == nil {
 				startGrace()
-			} else if ctx.Err() != nil {
-				all[i].err = context.Cause(ctx)
 			}
 		})
 	}
 	sealing.Wait()
 
 	o := new(copiesOffer)
-	var failures error
+	err := compare(all)
+	if err == nil {
+		o.sealedCopy = all[slices.IndexFunc(all, func(s sealedCopy) bool { return s.err == nil })]
+	}
 	for _, s := range all {
-		if s.err == nil {
+		if err == nil && (s.err == nil || s.canStandIn(o.Listing())) {
 			o.copies = append(o.copies, s)
-		} else if failures == nil {
-			failures = fmt.Errorf("no source can be used: %s: %w", s.name, s.err)
-		} else {
-			failures = fmt.Errorf("%w; %s: %w", failures, s.name, s.err)
-		}
-	}
-	if len(o.copies) == 0 {
-		return nil, failures
-	}
-	o.sealedCopy = o.copies[0]
-	if err := o.compare(); err != nil {
-		o.Close()
-		return nil, err
-	}
-	for _, s := range all {
-		if s.err != nil {
+		} else if s.close(); err == nil {
 			c.Logger.Warn("going on without a source", "source", s.name, "reason", s.err)
 		}
+	}
+	if err != nil {
+		return nil, err
 	}
 	return o, nil
 }
 
-// A copiesOffer has the listing of the first copy, and the supplies of all.
+// compare returns nil if some are sealed, and those are alike. It does not take a vote:
+// only an expected version can say which copy is right.
+func compare(all []sealedCopy) (failures error) {
+	var named []string
+	versions := map[string]bool{}
+	for _, s := range all {
+		switch {
+		case s.err == nil:
+			named, versions[s.Version()] = append(named, fmt.Sprintf("%s has %.12s", s.name, s.Version())), true
+		case failures == nil:
+			failures = fmt.Errorf("no source can be used: %s: %w", s.name, s.err)
+		default:
+			failures = fmt.Errorf("%w; %s: %w", failures, s.name, s.err)
+		}
+	}
+	switch len(versions) {
+	case 0:
+		return failures
+	case 1:
+		return nil
+	}
+	return fmt.Errorf("%w: %s; leave out the wrong ones, or choose with --expect", ErrCopiesDiffer, strings.Join(named, ", "))
+}
+
+// A copiesOffer has the listing of the first sealed copy, and the supplies of all.
 type copiesOffer struct {
 	sealedCopy
 	copies []sealedCopy
-}
-
-// compare does not take a vote: only an expected version can say which copy is right.
-func (o *copiesOffer) compare() error {
-	var versions []string
-	same := true
-	for _, s := range o.copies {
-		versions = append(versions, fmt.Sprintf("%s has %.12s", s.name, s.Version()))
-		same = same && s.Version() == o.Version()
-	}
-	if same {
-		return nil
-	}
-	return fmt.Errorf("%w: %s; leave out the wrong ones, or choose with --expect", ErrCopiesDiffer, strings.Join(versions, ", "))
 }
 
 func (o *copiesOffer) Hashes(context.Context) (hashes []manifest.Hash, _ error) {

@@ -42,6 +42,36 @@ func TestSeveralSourcesShareTheWork(t *testing.T) {
 	}
 }
 
+func TestALocalCopyServesBeforeItIsHashed(t *testing.T) {
+	dispatch.SetCopyGrace(t, 0)
+	tree := files{"a": random(1, 24*mib)}
+	s, local := serve(t, tree.write(t)).ready(t), tree.write(t)
+	// The server's chunks never arrive.
+	sources, dest := []string{newProxy(t, mib/2, s.addr).addr, local}, newDest(t)
+	result, err := pullFrom(t, sources, dest, options{Expect: s.Progress().Version, Direct: true})
+	check(t, err)
+	wantFiles(t, dest, tree)
+	want(t, "from the local copy", result.Sources[1].Bytes, 24*mib)
+}
+
+func TestAPullOutlivesALocalSourceThatFails(t *testing.T) {
+	t.Parallel()
+	tree := files{"a": random(1, 8*mib)}
+	slow, local, dest := newProxy(t, mib/2, serve(t, tree.write(t)).ready(t).addr), tree.write(t), newDest(t)
+	var log logBuffer
+	opts, ended := options{Rate: 4 * mib, Direct: true, Timeout: patience, Logger: log.logger(), Progress: new(dispatch.Progress)}, make(chan error, 1)
+	go func() {
+		_, err := pullFrom(t, []string{local, slow.addr}, dest, opts)
+		ended <- err
+	}()
+	eventually(t, "it has begun", func() bool { return opts.Progress.Snapshot().Phase >= dispatch.PhaseTransferring })
+	check(t, os.Truncate(local+"/a", 0))
+	eventually(t, "it is given up", func() bool { return log.has(`without a source" source=`+local) || len(ended) > 0 })
+	slow.open()
+	check(t, <-ended)
+	wantFiles(t, dest, tree)
+}
+
 func TestAPullOutlivesAllSourcesButOne(t *testing.T) {
 	t.Parallel()
 	tree := files{"a": random(1, 16*mib)}
@@ -107,6 +137,7 @@ func TestRevisionsReuseAndSwitchALink(t *testing.T) {
 	check(t, err)
 	want(t, "the link", target, "revisions/1")
 
+	wantError(t, tryPull(t, down, node+"/revisions/1", options{Expect: " \n"}), nil, "connect to "+down)
 	opts.Chmod = "go="
 	wantError(t, tryPull(t, down, node+"/revisions/1", opts), nil, "connect to "+down)
 	opts.Chmod = ""

@@ -25,21 +25,23 @@ func Relay(ctx context.Context, engine *headrace.Engine, sources []Source, dest 
 	p, err := newPull(sources, dest, opts)
 	if err != nil {
 		return err
-	} else if p.Expect == "" {
+	} else if p.expected() == "" {
 		return errors.New("a relay must be told which version it has")
 	}
 	p.sink.Finished = true
 	servers := slices.DeleteFunc(slices.Clone(sources), func(s Source) bool { return !s.IsPeer() || p.Direct })
-	for pause := minRejoin; ctx.Err() == nil; pause = min(2*pause, maxRejoin) {
+	for pause := minRejoin; ctx.Err() == nil; {
+		next := min(2*pause, maxRejoin)
 		for _, server := range servers {
 			if err := p.relay(ctx, engine, server); err == nil {
-				pause = minRejoin
+				pause, next = minRejoin, minRejoin
 				break
 			} else if pause == minRejoin && ctx.Err() == nil {
-				p.Logger.Info("not relaying until the source has this version", "source", server.address, "reason", err)
+				p.Logger.Info("not relaying for now", "source", server.address, "reason", err)
 			}
 		}
 		_ = sleep(ctx, pause)
+		pause = next
 	}
 	return nil
 }

@@ -20,7 +20,7 @@ import (
 // findWhole reports whether dest is the expected version already, so that no source is
 // needed. The record only says which version id to look for; every byte is hashed.
 func (p *pull) findWhole(ctx context.Context) (_ Result, whole bool) {
-	if p.Expect == "" || p.HubCache {
+	if p.expected() == "" || p.HubCache {
 		return Result{}, false
 	}
 	version, commit := dirsink.Recorded(p.dest, p.sink.Selection)
