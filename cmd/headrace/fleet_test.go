@@ -39,6 +39,18 @@ func TestAPullStaysToRelay(t *testing.T) {
 	}
 }
 
+// One HEADRACE_LISTEN often stands for all the commands of a host.
+func TestAPullDoesWithoutATakenPort(t *testing.T) {
+	t.Parallel()
+	sh := newShell(t)
+	sh.write("tree/weights", 9<<20)
+	server := sh.serve("tree")
+	sh = sh.with("HEADRACE_LISTEN=" + server.address())
+	match(t, sh.succeeds("pull", server.address(), "dest").stderr, `WARN msg="relaying to nobody.*address already in use`)
+	sh.same("tree", "dest")
+	sh.fails(exitFailure, "address already in use", "pull", server.address(), "dest", "--stay")
+}
+
 func TestRelayOverRDMAInLab(t *testing.T) {
 	needLab(t)
 	sh := newShell(t)

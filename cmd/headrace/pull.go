@@ -3,8 +3,10 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
+	"net"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -107,7 +109,7 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 	}
 	var engine *headrace.Engine
 	if hasPeer || !sources[0].IsLocal() {
-		if engine, err = headrace.New(config); err != nil {
+		if engine, err = newPullEngine(config, fleet); err != nil {
 			return err
 		}
 		defer engine.Close()
@@ -133,6 +135,17 @@ func pull(ctx context.Context, config headrace.Config, sources []dispatch.Source
 	logs.remark("Staying until interrupted")
 	opts.Expect = result.Version
 	return dispatch.Relay(ctx, engine, sources, dest, opts)
+}
+
+// newPullEngine does without a port that it cannot have, unless the pull is to stay and relay.
+func newPullEngine(config headrace.Config, fleet fleetOptions) (*headrace.Engine, error) {
+	engine, err := headrace.New(config)
+	if failure, ok := errors.AsType[*net.OpError](err); !ok || failure.Op != "listen" || fleet.stay {
+		return engine, err
+	}
+	config.Logger.Warn("relaying to nobody; --listen chooses another port", "reason", err)
+	config.Listen = ""
+	return headrace.New(config)
 }
 
 func formatVersion(commit, version string) string {
