@@ -163,35 +163,40 @@ func (o *sealedOffer) plan(l *load) *chunkJobs {
 }
 
 // run verifies bytes in a worker's buffer, so that no wrong one reaches a destination.
+// The covered chunks come first, and are relayed while the others move.
 func (o *sealedOffer) run(ctx context.Context, l *load, jobs *chunkJobs) error {
-	if err := o.moveWhole(ctx, l, jobs.covered, true); err != nil {
-		return err
+	covered, err := o.moveWhole(ctx, l, jobs.covered, true)
+	defer covered.leave()
+	if err == nil {
+		_, err = o.moveWhole(ctx, l, jobs.whole, false)
 	}
-	if err := o.moveWhole(ctx, l, jobs.whole, false); err != nil {
-		return err
+	if err == nil {
+		err = runJobs(ctx, jobs.gathered, gatherers, func(ctx context.Context, worker int, j *job) error { return o.moveGathered(ctx, l, worker, j) })
 	}
-	return runJobs(ctx, jobs.gathered, gatherers, func(ctx context.Context, worker int, j *job) error { return o.moveGathered(ctx, l, worker, j) })
+	if err == nil {
+		covered.linger()
+	}
+	return err
 }
 
-func (o *sealedOffer) moveWhole(ctx context.Context, l *load, jobs []*job, relay bool) error {
+// moveWhole returns a run that must be left if it relays.
+func (o *sealedOffer) moveWhole(ctx context.Context, l *load, jobs []*job, relay bool) (run, error) {
 	if len(jobs) == 0 {
-		return nil
+		return run{}, nil
 	}
 	sink := newMemorySink(l, jobs, &o.buffers)
 	var store ring.Store
 	if relay {
 		store = sink
 	}
-	run := o.startRun(ctx, o.engine, o.remoteOffer, pipeline.Plan{Only: sink.chunks, Sink: sink}, store)
-	defer run.leave()
-	err := run.Wait()
-	if err == nil {
-		run.linger()
-	}
-	return err
+	moving := o.startRun(ctx, o.engine, o.remoteOffer, pipeline.Plan{Only: sink.chunks, Sink: sink}, store)
+	return moving, moving.Wait()
 }
 
 func (o *sealedOffer) moveGathered(ctx context.Context, l *load, worker int, j *job) error {
+	if err := pipeline.Pace(ctx, o.limit, pipeline.Chunk{Length: int32(j.bytes)}); err != nil {
+		return err
+	}
 	b, err := o.buffers.take()
 	if err != nil {
 		return err

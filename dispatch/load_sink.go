@@ -3,9 +3,11 @@ package dispatch
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/dispatch/internal/manifest"
 	"github.com/headrace/headrace/dispatch/internal/pipeline"
 )
 
@@ -57,6 +59,7 @@ func (s *memorySink) Write(ctx context.Context, chunk pipeline.Chunk, data []byt
 	return err
 }
 
+// Read verifies its copy, since the destinations are the caller's.
 func (s *memorySink) Read(ctx context.Context, chunks []pipeline.Chunk, into *headrace.Region, offset int64) error {
 	for _, j := range directJobs(s.jobs[placeOf(chunks[0])].pieces) {
 		spans := j.spans(offset - chunks[0].Offset)
@@ -66,6 +69,10 @@ func (s *memorySink) Read(ctx context.Context, chunks []pipeline.Chunk, into *he
 		if err := s.load.engine.Copy(ctx, into, j.pieces[0].region, spans); err != nil {
 			return err
 		}
+	}
+	if data := into.Bytes()[offset:][:chunks[0].Length]; manifest.Sum(data) != chunks[0].Hash {
+		clear(data)
+		return errors.New("something else wrote to a destination during its load")
 	}
 	return nil
 }

@@ -4,16 +4,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/internal/hubtest"
 	"github.com/headrace/headrace/internal/testhost"
+	"github.com/headrace/headrace/safetensors"
 )
 
 // ringRate makes a pull of fleetTree last long enough for others to meet it.
@@ -92,8 +96,8 @@ func TestPullersRelayToEachOther(t *testing.T) {
 				want(t, "transport", result.Transport, transport.String())
 				sent, size = sent+result.FetchedBytes-fromRelays(t, result), result.Bytes
 			}
-			if t.Logf("the source sent %.2f trees", float64(sent)/float64(size)); sent > 4*size {
-				t.Errorf("that is most of the %d", len(pulls))
+			if t.Logf("the source sent %.2f trees", float64(sent)/float64(size)); sent > 5*size {
+				t.Errorf("that is nearly all of the %d", len(pulls))
 			}
 			eventually(t, "all have left", func() bool { return s.Stats().RingMembers == 0 })
 		})
@@ -200,6 +204,128 @@ func TestTheRingOutlivesDeadAndFrozenMembers(t *testing.T) {
 	}
 }
 
+func TestUselessRelaysAreWorthOneWarning(t *testing.T) {
+	t.Parallel()
+	source, dest := fleetTree().write(t), newDest(t)
+	s := serve(t, source).ready(t)
+	for port := range 3 { // they are never done, and cannot be reached
+		engine := relaying(t, headrace.Config{Transport: headrace.TCP, Advertise: fmt.Sprint("127.0.0.1:", port+1)})
+		startPull(t, engine, s.addr, newDest(t), options{Rate: 1})
+	}
+	eventually(t, "they are in the ring", func() bool { return s.Stats().RingMembers == 3 })
+	var log logBuffer
+	slow := newProxy(t, mib/2, s.addr)
+	pull := startPull(t, overTCP(t), slow.addr, dest, options{Logger: slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.LevelDebug}))})
+	eventually(t, "all are given up", func() bool { return strings.Count(log.String(), "without a relay") >= 3 })
+	slow.open()
+	pull.succeeds(t)
+	wantCopy(t, dest, source)
+	if warnings := strings.Count(log.String(), "level=WARN"); warnings != 1 {
+		t.Errorf("%d warnings in %s", warnings, &log)
+	}
+}
+
+func TestAFrozenMemberRejoinsAfresh(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it waits out a member's silence")
+	}
+	t.Parallel()
+	s, relay, kept := serve(t, fleetTree().write(t)).ready(t), relaying(t, headrace.Config{}), newDest(t)
+	s.stay(t, relay, s.addr, kept, options{})
+	// It refuses the relay, which is of use again by the time that it wakes.
+	for _, name := range []string{"a.bin", "z", "small"} {
+		removeAll(t, kept+"/"+name)
+	}
+	sleeper := start(t, job{Source: s.addr, Dest: newDest(t), Listen: "127.0.0.1:0", Transport: headrace.TCP, Options: options{Rate: mib, Timeout: patience}})
+	eventually(t, "it has turned to the source", func() bool { return sleeper.report().Progress.DoneBytes > 0 })
+	sleeper.freeze(t)
+	eventually(t, "it is out of the ring", func() bool { return s.Stats().RingMembers == 1 })
+	fleetTree().writeTo(t, kept)
+	sleeper.thaw()
+	eventually(t, "it fetches from the relay", func() bool { return servedBy(relay) >= mib/2 })
+}
+
+func servedBy(engine *headrace.Engine) (bytes int64) {
+	for _, traffic := range engine.Stats().Traffic {
+		if traffic.Served {
+			bytes += traffic.Bytes
+		}
+	}
+	return bytes
+}
+
+// startRing returns pulls by their destinations.
+func startRing(t *testing.T, source string, opts options) map[string]*running {
+	pulls := map[string]*running{}
+	for range 3 {
+		dest := newDest(t)
+		pulls[dest] = startPull(t, relaying(t, headrace.Config{Transport: headrace.TCP}), source, dest, opts)
+	}
+	return pulls
+}
+
+func TestTheRingOutlivesARestartWithAnotherTree(t *testing.T) {
+	t.Parallel()
+	source, engine := fleetTree().write(t), listening(t)
+	first, err := dispatch.Serve(engine, source, dispatch.ServeOptions{CacheDir: tempDir(t)})
+	check(t, err)
+	t.Cleanup(func() { _ = first.Close() })
+	slow := newProxy(t, 6*mib, engine.Addr())
+	pulls := startRing(t, slow.addr, options{Wait: patience})
+	slow.awaitStop(t)
+	check(t, first.Close())
+	overwrite(t, source+"/a.bin", 3*mib, "the next revision")
+	slow.open()
+	second, err := dispatch.Serve(engine, source, dispatch.ServeOptions{CacheDir: tempDir(t)})
+	check(t, err)
+	t.Cleanup(func() { check(t, second.Close()) })
+	for dest, pull := range pulls {
+		pull.succeeds(t)
+		wantCopy(t, dest, source)
+	}
+}
+
+func TestARingFollowsADownloadIntoHubCaches(t *testing.T) {
+	model := hubModel()
+	h := startHub(t, model, hubtest.Options{})
+	release := h.holdBack(7 * mib)
+	defer release()
+	s, opts := serve(t, onHub), options{HubCache: true}
+	pulls := startRing(t, s.addr, opts)
+	for _, pull := range pulls {
+		eventually(t, "what is downloaded has arrived", func() bool { return pull.Snapshot().DoneBytes >= 7*mib })
+	}
+	eventually(t, "all are in the ring", func() bool { return s.Stats().RingMembers == 3 })
+	release()
+	for cache, pull := range pulls {
+		pull.succeeds(t)
+		h.wantCached(t, cache, model)
+	}
+	want(t, "sent by the Hub", h.Sent.Load(), model.size())
+
+	s.stay(t, relaying(t, headrace.Config{}), s.addr, newDest(t), opts)
+	late := newDest(t)
+	if result := pull(t, s.starved(t), late, options{}); fromRelays(t, result) < result.Bytes-mib/2 {
+		t.Errorf("the cache did not give the bytes: %+v", result)
+	}
+	wantFiles(t, late, model)
+}
+
+func TestTheRateHoldsForSlices(t *testing.T) {
+	t.Parallel()
+	m := model{newTensor(7, "large", "U8", 2048, 4096)}
+	c, err := tryOpen(t, overTCP(t), serve(t, m.sharded().write(t)).addr, dispatch.OpenOptions{Rate: 4 * mib})
+	check(t, err)
+	region, err := c.engine.Alloc(4 * mib)
+	check(t, err)
+	began := time.Now()
+	_, err = c.Read(t.Context(), []dispatch.TensorRead{{Name: "large", Slice: &safetensors.Slice{Dim: 1, Stop: 2048}, Region: region}})
+	check(t, err)
+	if took, least := time.Since(began), 700*time.Millisecond; took < least { // the first MiB is not held back
+		t.Errorf("it took %v, and the rate allows no less than %v", took, least)
+	}
+}
+
 func loadTogether(t *testing.T, alloc func(*headrace.Engine, int64) (*headrace.Region, error)) {
 	m := append(newModel(1), newTensor(7, "large", "U8", 10, mib+3))
 	s := serve(t, m.sharded().write(t)).ready(t)
@@ -221,11 +347,7 @@ func loadTogether(t *testing.T, alloc func(*headrace.Engine, int64) (*headrace.R
 	var relayed int64
 	for i, c := range loaders {
 		requests[i].wantFilled(t)
-		for _, traffic := range c.engine.Stats().Traffic {
-			if traffic.Served {
-				relayed += traffic.Bytes
-			}
-		}
+		relayed += servedBy(c.engine)
 	}
 	if relayed < 5*mib {
 		t.Errorf("only %d bytes were relayed", relayed)

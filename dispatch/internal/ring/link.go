@@ -16,6 +16,9 @@ import (
 	"github.com/headrace/headrace/dispatch/internal/schedule"
 )
 
+// departureNews is how long the tracker has to say that a relay which failed had left.
+const departureNews = 250 * time.Millisecond
+
 // A link is a follower's end of its conversation with one relay. The relay offers
 // units. The follower asks for one in a slot of the relay's window, and reads it there.
 type link struct {
@@ -23,6 +26,7 @@ type link struct {
 	address, stream string
 	relay           pipeline.Relay
 	replaced        chan struct{}
+	refused         bool // under Member.mu
 
 	ctx context.Context //nolint:containedctx // it stands for the link's life
 	end context.CancelCauseFunc
@@ -47,7 +51,7 @@ func (m *Member) newLink(stream, address string) *link {
 	return l
 }
 
-// run returns why the relay is of no use, or nil if it is no longer needed.
+// run returns why the link ended, once none of its fetches is under way.
 func (l *link) run() error {
 	var running sync.WaitGroup
 	defer running.Wait()
@@ -60,18 +64,33 @@ func (l *link) run() error {
 		l.end(nil)
 	})
 	l.end(l.listen())
-	err := context.Cause(l.ctx)
-	if errors.Is(err, context.Canceled) || l.following.Err() != nil {
-		return nil
+	return context.Cause(l.ctx)
+}
+
+// isUseless reports whether the link ended while it was needed, and logs why. Behind a
+// firewall all relays fail alike, so only the first, and bad bytes, are worth a warning.
+func (l *link) isUseless(reason error) bool {
+	if errors.Is(reason, context.Canceled) || l.following.Err() != nil {
+		return false
 	}
-	level := slog.LevelWarn
-	if isOrderly(err) {
-		level = slog.LevelDebug
-	} else if mismatch, ok := errors.AsType[*pipeline.MismatchError](err); ok {
-		err = fmt.Errorf("its bytes of %q do not match their hash", mismatch.Path)
+	level := slog.LevelDebug
+	if mismatch, ok := errors.AsType[*pipeline.MismatchError](reason); ok {
+		level, reason = slog.LevelWarn, fmt.Errorf("its bytes of %q do not match their hash", mismatch.Path)
+	} else if !isOrderly(reason) && !l.hasLeft() && !l.warned.Swap(true) {
+		level = slog.LevelWarn
 	}
-	l.Logger.Log(l.ctx, level, "going on without a relay", "relay", l.address, "reason", err)
-	return err
+	l.Logger.Log(l.ctx, level, "going on without a relay", "relay", l.address, "reason", reason)
+	return true
+}
+
+func (l *link) hasLeft() bool {
+	select {
+	case <-l.replaced:
+	case <-l.following.Done():
+	case <-time.After(departureNews):
+		return false
+	}
+	return true
 }
 
 func (l *link) listen() error {

@@ -65,7 +65,10 @@ type Member struct {
 	leave              func()
 	running            sync.WaitGroup
 
+	warned atomic.Bool // of a relay that cannot be used
+
 	mu        sync.Mutex
+	toTracker *outbox // of the latest conversation
 	links     map[contact]*link
 	followers int
 	deserted  chan struct{} // if not nil, closed when the last follower goes
@@ -173,13 +176,16 @@ func (m *Member) follow(upstreams []contact, tracker net.Addr, out *outbox) {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	rejoined := m.toTracker != out
+	m.toTracker = out
 	for _, upstream := range upstreams {
-		if m.links[upstream] == nil {
+		// A tracker that has dropped this member has forgotten its refusals too.
+		if old := m.links[upstream]; old == nil || rejoined && old.refused {
 			l := m.newLink(upstream.stream, seenFromHere(upstream.address, tracker))
 			m.links[upstream] = l
 			m.running.Go(func() {
-				if err := l.run(); err != nil {
-					out.tell(schedule.Message{Kind: schedule.Refuse, N: upstream.number})
+				if l.isUseless(l.run()) {
+					m.refuse(l, upstream)
 				}
 			})
 		}
@@ -190,6 +196,13 @@ func (m *Member) follow(upstreams []contact, tracker net.Addr, out *outbox) {
 			delete(m.links, upstream)
 		}
 	}
+}
+
+func (m *Member) refuse(l *link, upstream contact) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	l.refused = true
+	m.toTracker.tell(schedule.Message{Kind: schedule.Refuse, N: upstream.number})
 }
 
 // seenFromHere mends the address of a member that reached the tracker over
