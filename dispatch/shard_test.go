@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/internal/testhost"
 	"github.com/headrace/headrace/safetensors"
 )
 
@@ -169,6 +171,28 @@ func TestAnyShardingIsReadWithAnyOther(t *testing.T) {
 	}
 }
 
+func TestGPUShardsAreReadWithAnotherSharding(t *testing.T) {
+	testhost.NeedGPU(t)
+	m := smallModel(1)
+	all := newTrainer(t, 3, m, func(t tensor, rank int) *safetensors.Box { return chunk(t.Whole(), 1, rank, 3) })
+	for _, r := range all {
+		r.move(t, onGPU)
+	}
+	c := open(t, newEngine(t, headrace.Config{}), all.publish(t)[0].Address())
+	c.alloc = onGPU
+	c.wantRandomBoxes(t, m, 5)
+}
+
+func (r *rank) move(t testing.TB, alloc func(*headrace.Engine, int64) (*headrace.Region, error)) {
+	for i, live := range r.live {
+		region, err := alloc(r.engine, live.Region.Size())
+		check(t, err)
+		_, err = region.WriteAt(live.Region.Bytes(), 0)
+		check(t, err)
+		r.live[i].Region = region
+	}
+}
+
 func (r *rank) served() (bytes int64) {
 	for _, traffic := range r.engine.Stats().Traffic {
 		if traffic.Served {
@@ -260,7 +284,7 @@ func TestAVersionAppearsOnceAllHaveCommitted(t *testing.T) {
 	eventually(t, "a reader is told whom the others wait for", func() bool {
 		err := c.Refresh(t.Context(), dispatch.Want{Exactly: 1})
 		wantError(t, err, dispatch.ErrUnexpected)
-		return bytes.Contains([]byte(err.Error()), []byte("waits for rank 2 to commit"))
+		return strings.Contains(err.Error(), "waits for rank 2 to commit")
 	})
 	for i, tensor := range next {
 		copy(all[2].live[i].Region.Bytes()[3:], tensor.box(all[2].live[i].Box))
@@ -280,10 +304,7 @@ func TestShardedLoadsNeverMixVersions(t *testing.T) {
 	}
 	all := newTrainer(t, 3, of(1), byRows(3))
 	for _, r := range all { // in the engine's memory, the race detector need not understand holds
-		region, err := r.engine.Alloc(3 + 2000)
-		check(t, err)
-		copy(region.Bytes(), r.live[0].Region.Bytes())
-		r.live[0].Region = region
+		r.move(t, onHost)
 	}
 	all.publish(t)
 	ctx, stop := context.WithCancel(t.Context())

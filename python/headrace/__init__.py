@@ -29,11 +29,12 @@ from .remote import Remote, Result, Transfer
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint, Loaded, Slice, TensorInfo
+    from .group import Group
     from .loading import iterate, load, load_into
     from .publishing import Publication, publish
     from .sharding import Ranks, Shard
 else:
-    # These need torch, which the engine does not.
+    # These are imported on first use. Most need torch, which the engine does not.
     _MODULES = {
         "checkpoint": ("Checkpoint", "Loaded", "Slice", "TensorInfo"),
         "group": ("Group",),

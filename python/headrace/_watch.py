@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -127,6 +128,6 @@ def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     for group in optimizer.param_groups if _Tally.in_use else ():
         for parameter in group["params"]:
             tensor = _inner(parameter) if is_dtensor(parameter) else parameter
-            stepped = parameter.grad is not None and tensor.layout == torch.strided
-            if stepped and isinstance(tally := tensor.untyped_storage().resize_, _Tally):
-                tally.steps += 1
+            with contextlib.suppress(RuntimeError):  # one that has no storage is not published
+                if parameter.grad is not None and isinstance(tally := tensor.untyped_storage().resize_, _Tally):
+                    tally.steps += 1

@@ -72,8 +72,13 @@ def fsdp_over_tensor_parallel(mesh):
 
 def a_rank_dies():
     rank = dist.get_rank()
-    publication = headrace.publish({f"stage{rank}": torch.ones(4)}, group=dist.group.WORLD, **LOCAL)
-    dist.barrier()
+    with headrace.Group.from_env() as group:
+        publication = headrace.publish({f"stage{rank}": torch.ones(4)}, group=group, **LOCAL)
+        assert len(headrace.load(publication.address)) == 4
+        dist.barrier()
+    dist.destroy_process_group()
+    with publication.update():  # after which no rank is within a call of gloo's
+        pass
     if rank == 3:
         print("all is well", flush=True)
         os._exit(0)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import headrace
+from headrace import _abi, _calls, _events
 from support import eventually, need
 
 SIZE = 3 << 20
@@ -133,6 +134,26 @@ def test_queued_work_comes_first(driver, engine, owner, attach, named_by):
         go.set()
     transfer.wait()
     assert target.view() == bytes([7]) * SIZE
+
+
+def test_a_publisher_notices_an_allocation_that_is_gone(driver, engine, owner):
+    """Through the C ABI, as torch cannot run on the double."""
+    base, shape = c_uint64(), ctypes.c_int64(SIZE)
+    driver("cuMemAlloc_v2", byref(base), c_size_t(SIZE))
+    tensor = _abi.LiveTensor(b"t", b"U8", ctypes.pointer(shape), 1, _abi.Loan(base.value, SIZE, 0, _abi.GPU))
+
+    def make(function, *arguments):
+        return _calls.Object(_calls.run(_calls.made_object, function, *arguments))
+
+    def open_source():
+        make(_abi.lib.open, engine._handle, owner.address.encode(), _abi.OpenOptions(_events.settings())).close()
+
+    with make(_abi.lib.publish, owner._handle, None, _abi.Offer(ctypes.pointer(tensor), 1), None, 0):
+        open_source()
+        driver("cuMemFree_v2", base)
+        driver("cuMemAlloc_v2", byref(base), c_size_t(SIZE))
+        with pytest.raises(headrace.ChangedError, match="freed GPU memory"):
+            open_source()
 
 
 def test_wrong_uses(driver, engine):

@@ -1,4 +1,6 @@
+import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -54,6 +56,14 @@ def test_tensors_with_gaps_are_served_as_committed():
             assert_same(headrace.load(publication.address), model.state_dict())
             with publication.update():
                 model.reset_parameters()
+
+
+def test_a_published_model_can_be_copied_and_others_trained(model, publication):
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other(torch.randn(4, 8)).sum().backward()
+        torch.optim.SGD(other.parameters()).step()
+        other[0].weight.untyped_storage().resize_(0)
+    assert_same(headrace.load(publication.address), model.state_dict())
 
 
 def test_a_forward_pass_leaves_the_version_alone(model, publication):
