@@ -77,6 +77,9 @@ def load_rate(load: Loader, files: list[str], shapes: weights.Shapes, device: st
             tensor.view(torch.int64).sum()
 
     torch.zeros(1, device=device)
+    if touch:  # a virtual machine gives idle memory back to its host, and whoever comes first would pay to regain it
+        work()
+        loaded.clear()
     taken = seconds(device, work)
     weights.check(loaded, shapes, device)
     return weights.total(shapes) / taken

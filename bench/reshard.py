@@ -144,7 +144,7 @@ def run(rank: int, store: str, options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=1)
+    parser.add_argument("--gigabytes", type=float, default=0.5)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     os.environ["HEADRACE_KEY"] = secrets.token_hex(20)
