@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -118,14 +119,15 @@ func (r *registry) replace(memories []*C.const_memory) (regions []*headrace.Regi
 	return regions, err
 }
 
-// allocations returns the places on a GPU whose allocations are known.
-func (r *registry) allocations() (known []place) {
+// allocations returns a place in each allocation on a GPU that is known.
+func (r *registry) allocations() []place {
+	known := map[cuda.AllocationID]place{}
 	for p := range r.loans {
 		if p.round == 0 && p.allocation != (cuda.AllocationID{}) {
-			known = append(known, p)
+			known[p.allocation] = p
 		}
 	}
-	return known
+	return slices.Collect(maps.Values(known))
 }
 
 // isRenewed reports whether the GPU memory has been freed, even if its address is in use again.

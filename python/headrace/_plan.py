@@ -6,7 +6,7 @@ import array
 import bisect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -68,14 +68,14 @@ class Plan(NamedTuple):
 _TRAITS: tuple[Callable[[torch.Tensor], object], ...] = (
     type,
     *map(attrgetter, ("dtype", "shape")),
-    *map(methodcaller, ("data_ptr", "stride", "is_conj", "is_neg")),
+    *attrgetter("data_ptr", "stride", "is_conj", "is_neg")(torch.Tensor),
 )
 
 
 def fingerprint(local: Local) -> object:
     """Return all that a plan and the checks before it depend on, with no loop in Python."""
     try:
-        sizes = list(map(methodcaller("nbytes"), map(methodcaller("untyped_storage"), local.tensors)))
+        sizes = list(map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, local.tensors)))
         return local.names, local.places, sizes, [list(map(trait, local.tensors)) for trait in _TRAITS]
     except RuntimeError:  # some have no plain memory, and the checks will say which
         return object()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
-from operator import attrgetter, methodcaller
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ._local import Local, is_dtensor
 from ._tensors import Tensors
 from .errors import ChangedError
 
-_address = methodcaller("data_ptr")
+_address = torch.Tensor.data_ptr
 _version, _inner, _resizes, _steps = map(attrgetter, ("_version", "_local_tensor", "resizes", "steps"))
 
 _Slot = tuple[str, dict[str, Any], str]

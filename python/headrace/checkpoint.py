@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from operator import methodcaller
 from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
 import torch
@@ -275,7 +274,7 @@ class Checkpoint(_calls.Object):
         return [(part.name, tensor) for part, tensor in fills]
 
     def _read(self, loads: Loads, tensors: list[torch.Tensor], progress: _Progress, *, staging: bool = False) -> None:
-        storages = list(map(methodcaller("untyped_storage"), tensors))
+        storages = list(map(torch.Tensor.untyped_storage, tensors))
         # Even a new tensor's memory may still be in use by work on the stream.
         _tensors.await_queued_work(loads.devices)
         ended = Outcome()
