@@ -72,7 +72,7 @@ func (c *call) copyObject() error {
 	case headers == nil:
 		headers = map[string]string{"content-type": guessType(source.Key)}
 	}
-	draft, err := c.bucket.NewDraft(c.key, condition)
+	draft, err := c.bucket.NewDraft(c.key, source.Size, condition)
 	if err != nil {
 		return err
 	}

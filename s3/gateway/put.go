@@ -143,7 +143,7 @@ func (c *call) putObject() error {
 	if err != nil {
 		return err
 	}
-	draft, err := c.bucket.NewDraft(c.key, condition)
+	draft, err := c.bucket.NewDraft(c.key, p.size, condition)
 	if err != nil {
 		return err
 	}

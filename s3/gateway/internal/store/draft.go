@@ -11,28 +11,8 @@ import (
 	"github.com/headrace/headrace/s3/gateway/internal/fault"
 )
 
-const (
-	// writebackStep keeps the disk busy while a body arrives, so that little is left for the sync.
-	writebackStep = 4 << 20
-	// smallFile is the most that takes part in a shared sync.
-	smallFile = 1 << 20
-)
-
-// A spool writes a run of bytes into a file.
-type spool struct {
-	file *os.File
-	// The bytes from started to offset have not been sent on their way to the disk.
-	started, offset int64
-}
-
-func (s *spool) Write(p []byte) (int, error) {
-	n, err := s.file.WriteAt(p, s.offset)
-	if s.offset += int64(n); s.offset-s.started >= writebackStep {
-		startWriteback(int(s.file.Fd()), s.started, s.offset-s.started)
-		s.started = s.offset
-	}
-	return n, err
-}
+// smallFile is the most that takes part in a shared sync.
+const smallFile = 1 << 20
 
 // A Draft is an object that is being written. Nobody sees it before Commit.
 type Draft struct {
@@ -45,8 +25,9 @@ type Draft struct {
 	published bool
 }
 
-// NewDraft fails at once where Commit would as things stand, to spare the client the body.
-func (b *Bucket) NewDraft(key string, condition Condition) (*Draft, error) {
+// NewDraft begins an object of exactly size bytes. It fails at once where Commit
+// would as things stand, to spare the client the body.
+func (b *Bucket) NewDraft(key string, size int64, condition Condition) (*Draft, error) {
 	if err := b.admit(key, condition); err != nil {
 		return nil, err
 	}
@@ -60,7 +41,12 @@ func (b *Bucket) NewDraft(key string, condition Condition) (*Draft, error) {
 		drafts.close()
 		return nil, err
 	}
-	return &Draft{spool: spool{file: file}, bucket: b, key: key, condition: condition, dir: drafts, name: name}, nil
+	d := &Draft{spool: spool{file: file}, bucket: b, key: key, condition: condition, dir: drafts, name: name}
+	if err := d.expect(0, size); err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
 }
 
 // admit checks that a file can be put where a key says.
@@ -120,6 +106,9 @@ func (d *Draft) Close() {
 
 // Commit replaces the key's object in one step, and returns once that is on disk.
 func (d *Draft) Commit(attributes Attributes) (Info, error) {
+	if d.offset != d.end {
+		return Info{}, errSize
+	}
 	b, fd := d.bucket, int(d.file.Fd())
 	// The kernel's clock for files is coarse, so a write just after the last could leave the time as it was.
 	now := unix.NsecToTimespec(time.Now().UnixNano())

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -23,6 +24,19 @@ type PartDraft struct {
 
 // NewPart begins a part of exactly size bytes.
 func (u *Upload) NewPart(number int, size int64) (*PartDraft, error) {
+	d, err := u.place(number, size)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.expect(d.part.offset(), size); err != nil {
+		d.Close()
+		return nil, err
+	}
+	return d, nil
+}
+
+// place gives a part its room in dataFile if it fits and nothing else is there, and otherwise a file of its own.
+func (u *Upload) place(number int, size int64) (*PartDraft, error) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if u.over {
@@ -45,63 +59,60 @@ func (u *Upload) NewPart(number int, size int64) (*PartDraft, error) {
 	if d.part.File == dataFile {
 		u.writing[number] = true
 	}
-	d.spool = spool{file, d.part.offset(), d.part.offset()}
+	d.file = file
 	return d, nil
-}
-
-var errPartSize = errors.New("a part is not of the size that it began with")
-
-func (d *PartDraft) Write(p []byte) (int, error) {
-	if d.offset+int64(len(p)) > d.part.offset()+d.part.Size { // it would run into the next part
-		return 0, errPartSize
-	}
-	return d.spool.Write(p)
 }
 
 // Commit takes the digests of a Part, and returns once the part is on disk.
 func (d *PartDraft) Commit(digests Part) (Part, error) {
 	u, part := d.upload, d.part
 	part.MD5, part.Checksum, part.Term, part.Modified = digests.MD5, digests.Checksum, digests.Term, time.Now()
-	if d.offset != part.offset()+part.Size {
-		return Part{}, errPartSize
+	if d.offset != d.end {
+		return Part{}, errSize
 	}
-	line, err := json.Marshal(part)
-	if err == nil {
-		err = fsync(int(d.file.Fd()))
-	}
+	err := fsync(int(d.file.Fd()))
 	if err == nil && part.File != dataFile {
 		err = fsync(int(u.dir))
 	}
 	if err != nil {
 		return Part{}, err
 	}
-
-	u.mu.Lock()
-	defer u.mu.Unlock()
 	log, err := u.dir.file(logFile, unix.O_WRONLY)
-	if err == nil {
-		defer log.Close()
-	}
-	if u.over || absent(err) {
+	if absent(err) {
 		return Part{}, errNoUpload
 	} else if err != nil {
 		return Part{}, err
 	}
-	if _, err = log.WriteAt(append(line, '\n'), u.logSize); err == nil {
-		err = fsync(int(log.Fd()))
+	defer log.Close()
+	old, err := u.enter(log, part)
+	if d.committed = err == nil; d.committed {
+		err = fsync(int(log.Fd())) // outside the lock, for which other parts wait
 	}
-	if err != nil {
-		return Part{}, errors.Join(err, log.Truncate(u.logSize))
-	}
-	if old, ok := u.parts[part.Number]; ok && old.File != dataFile {
+	if err == nil && old.File != "" && old.File != dataFile {
 		_ = u.dir.unlink(old.File)
 	}
-	u.parts[part.Number], d.committed = part, true
+	return part, err
+}
+
+// enter returns the part that this one replaces.
+func (u *upload) enter(log *os.File, part Part) (old Part, err error) {
+	line, err := json.Marshal(part)
+	if err != nil {
+		return old, err
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.over {
+		return old, errNoUpload
+	} else if _, err := log.WriteAt(append(line, '\n'), u.logSize); err != nil {
+		return old, err
+	}
 	u.logSize += int64(len(line)) + 1
+	old, u.parts[part.Number] = u.parts[part.Number], part
 	if part.File == dataFile {
 		delete(u.writing, part.Number) // before the answer, which Complete may follow at once
 	}
-	return part, nil
+	return old, nil
 }
 
 // Close discards the part, unless it was committed.
@@ -153,7 +164,8 @@ func (u *Upload) Complete(condition Condition, choose func(map[int]Part) ([]Part
 		defer draft.file.Close()
 		err = draft.file.Truncate(size) // a failed attempt may have written more
 	} else {
-		if draft, err = u.bucket.NewDraft(u.Key, condition); err != nil {
+		// The kernel copies the parts, so the draft itself is given no bytes.
+		if draft, err = u.bucket.NewDraft(u.Key, 0, condition); err != nil {
 			return Info{}, err
 		}
 		defer draft.Close()

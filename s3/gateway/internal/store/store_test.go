@@ -42,7 +42,7 @@ func openBucket(t testing.TB) (*Bucket, string) {
 
 func put(t *testing.T, b *Bucket, key, data string, headers map[string]string) Info {
 	t.Helper()
-	draft, err := b.NewDraft(key, nil)
+	draft, err := b.NewDraft(key, int64(len(data)), nil)
 	check(t, err)
 	defer draft.Close()
 	_, err = io.WriteString(draft, data)
@@ -94,6 +94,33 @@ func TestRecordsInFiles(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+// Direct writes end at the first that is not aligned, in its length or in memory.
+func TestDraftTakesWritesOfAnyShape(t *testing.T) {
+	b, path := openBucket(t)
+	data := make([]byte, directFrom+1)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	for _, second := range [][]byte{data[1<<20 : 1<<20+1], data[1<<20 : 2<<20], append([]byte{0}, data[1<<20:2<<20]...)[1:]} {
+		draft, err := b.NewDraft("key", int64(len(data)), nil)
+		check(t, err)
+		defer draft.Close()
+		for _, p := range [][]byte{data[:1<<20], second, data[1<<20+len(second):]} {
+			if _, err := draft.Commit(Attributes{}); !errors.Is(err, errSize) {
+				t.Fatalf("committing too early gives %v", err)
+			}
+			_, err := draft.Write(p)
+			check(t, err)
+		}
+		if _, err := draft.Write([]byte{0}); !errors.Is(err, errSize) {
+			t.Errorf("a byte too many gives %v", err)
+		}
+		_, err = draft.Commit(Attributes{})
+		check(t, err)
+		if got, err := os.ReadFile(filepath.Join(path, "key")); !bytes.Equal(got, data) {
+			t.Errorf("the file differs (%v)", err)
+		}
 	}
 }
 

@@ -19,6 +19,9 @@ func syncFileSystem(int) error         { return unix.ENOTSUP }
 func writebackError(int) error         { return unix.ENOTSUP }
 func startWriteback(int, int64, int64) {}
 
+func beginDirect(int, int64, int64) (bool, error) { return false, nil }
+func endDirect(int) error                         { return nil }
+
 func (d dir) born(name string) (time.Time, error) {
 	st, err := d.stat(name)
 	return time.Unix(st.Btim.Unix()), err

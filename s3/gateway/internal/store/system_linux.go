@@ -2,6 +2,7 @@ package store
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,9 +18,31 @@ func flush(fd int) error {
 
 // syncsWhole reports whether syncfs is as good as fsync there, which on FUSE and network file systems it need not be.
 func syncsWhole(fd int) bool {
+	return isOn(fd, unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC, unix.BTRFS_SUPER_MAGIC)
+}
+
+func isOn(fd int, fileSystems ...int64) bool {
 	var fs unix.Statfs_t
-	return unix.Fstatfs(fd, &fs) == nil &&
-		(fs.Type == unix.EXT4_SUPER_MAGIC || fs.Type == unix.XFS_SUPER_MAGIC || fs.Type == unix.BTRFS_SUPER_MAGIC)
+	return unix.Fstatfs(fd, &fs) == nil && slices.Contains(fileSystems, fs.Type)
+}
+
+// beginDirect reserves the blocks first, or writers of one file would take turns.
+func beginDirect(fd int, offset, size int64) (began bool, err error) {
+	if !isOn(fd, unix.EXT4_SUPER_MAGIC, unix.XFS_SUPER_MAGIC) {
+		return false, nil
+	}
+	if err := retry(func() error { return unix.Fallocate(fd, 0, offset, size) }); errors.Is(err, unix.EOPNOTSUPP) {
+		return false, nil
+	} else if err != nil {
+		return false, err
+	}
+	_, err = unix.FcntlInt(uintptr(fd), unix.F_SETFL, unix.O_DIRECT)
+	return err == nil, nil
+}
+
+func endDirect(fd int) error {
+	_, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, 0)
+	return err
 }
 
 func syncFileSystem(fd int) error {
