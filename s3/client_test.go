@@ -129,12 +129,13 @@ func TestAnObjectThatChangesIsNeverMixed(t *testing.T) {
 	for _, honoursConditions := range []bool{true, false} {
 		r.server.Put(t, "a", string(noise(1, minPartSize+1)))
 		r.server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
-			if !strings.HasPrefix(request.Header.Get("Range"), "bytes=5") {
+			switch {
+			case !strings.HasPrefix(request.Header.Get("Range"), "bytes=5"):
 				next.ServeHTTP(w, request)
-			} else if honoursConditions {
+			case honoursConditions:
 				r.server.Put(t, "a", string(noise(2, minPartSize+1)))
 				next.ServeHTTP(w, request)
-			} else {
+			default:
 				s3test.Edited(w, request, next, func(h http.Header, body []byte) []byte {
 					h.Set("ETag", `"newer"`)
 					return body

@@ -169,9 +169,9 @@ func (c *Client) credentials(ctx context.Context) (aws.Credentials, error) {
 	defer cancel()
 	user, err := c.options.Credentials.Retrieve(ctx)
 	if err != nil {
-		//nolint:errorlint // the failure of a provider's own request must not pass for that of S3
+		// The text alone: the failure of a provider's own request must not pass for that of S3.
 		return user, fmt.Errorf("no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "+
-			"or for a public bucket AWS_NO_SIGN_REQUEST=true (%v)", err)
+			"or for a public bucket AWS_NO_SIGN_REQUEST=true (%s)", err.Error())
 	}
 	return user, nil
 }

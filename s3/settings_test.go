@@ -24,7 +24,7 @@ import (
 
 func TestURLs(t *testing.T) {
 	for text, want := range map[string]Location{
-		"s3://b": {"b", ""}, "S3://b/": {"b", ""}, " s3://b/a b/%41?x/\n": {"b", "a b/%41?x/"}, "s3://Old_Name//a": {"Old_Name", "/a"},
+		"s3://b": {"b", ""}, "S3://b/": {"b", ""}, "\ts3://b/a b/%41?x/\r\n": {"b", "a b/%41?x/"}, "s3://Old_Name//a": {"Old_Name", "/a"},
 	} {
 		if got, err := ParseURL(text); got != want || err != nil {
 			t.Errorf("%q: got %q and %v", text, got, err)
