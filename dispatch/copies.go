@@ -79,7 +79,7 @@ type sealedCopy struct {
 
 func (s sealedCopy) close() {
 	if s.offer != nil {
-		s.offer.Close()
+		s.Close()
 	}
 	if s.origin != nil {
 		s.origin.close()

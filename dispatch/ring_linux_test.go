@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
 	"github.com/headrace/headrace/internal/hubtest"
@@ -183,6 +185,8 @@ func TestTheRingOutlivesDeadAndFrozenMembers(t *testing.T) {
 	eventually(t, "both have chunks", func() bool {
 		return min(doomed[0].report().Progress.DoneBytes, doomed[1].report().Progress.DoneBytes) >= mib
 	})
+	// This one stays alive and takes chunks on behalf of all, but its disk hangs.
+	start(t, job{Source: s.addr, Dest: newDest(t), Listen: "127.0.0.1:0", Hang: []uint32{unix.SYS_PWRITE64}, Options: options{Timeout: patience}})
 	pulls := map[string]*running{}
 	for range 3 {
 		dest := newDest(t)

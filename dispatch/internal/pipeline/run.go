@@ -12,8 +12,12 @@ import (
 	"github.com/headrace/headrace/dispatch/internal/schedule"
 )
 
-// reviewInterval is how often fetches are checked for being overdue.
-const reviewInterval = 25 * time.Millisecond
+const (
+	// reviewInterval is how often fetches are checked for being overdue.
+	reviewInterval = 25 * time.Millisecond
+	// maxPace keeps the board's sums of times from overflowing at an absurd rate.
+	maxPace = time.Hour
+)
 
 // A Run carries out a plan: it gives the board's jobs to workers.
 type Run struct {
@@ -64,6 +68,9 @@ func New(ctx context.Context, plan Plan) *Run {
 		r.total++
 	}
 	r.board = schedule.NewBoard(r.total, plan.Supplies[0].Workers, plan.JoinRing != nil, rand.Uint64())
+	if plan.Limit != nil {
+		r.board.SetPace(time.Duration(min(BatchBytes/float64(plan.Limit.Limit()), maxPace.Seconds()) * float64(time.Second)))
+	}
 	for _, s := range plan.Supplies {
 		r.supplies, r.sources = append(r.supplies, &supply{Supply: s, supplier: r.board.NewSource()}), r.sources+1
 	}

@@ -85,6 +85,7 @@ type flight struct {
 type Board struct {
 	total, workers int
 	random         *rand.Rand
+	pace           time.Duration
 
 	states  []state // of the units whose hashes have come
 	held    []Unit  // in the order in which they came to be
@@ -107,6 +108,10 @@ func NewBoard(total, workers int, inRing bool, seed uint64) *Board {
 	}
 	return b
 }
+
+// SetPace says that fetches start at most once in so long, so that those which wait
+// for that are not taken for overdue.
+func (b *Board) SetPace(pace time.Duration) { b.pace = pace }
 
 // Add makes the next unit available. Units with the same key are best written by one worker.
 func (b *Board) Add(key int32) {
@@ -190,9 +195,10 @@ func (b *Board) Take(s *Supplier, now time.Duration) (_ Job, ok bool) {
 // supplier that is dead, frozen or slow is bypassed with no verdict on it.
 func (b *Board) forsaken(s *Supplier, now time.Duration) (Unit, bool) {
 	usual := s.typical.or(b.anyTime.or(0))
+	patience := max(overdueFactor*usual, minOverdue+time.Duration(len(b.flights))*b.pace)
 	for i := range b.flights {
 		f := &b.flights[i]
-		overdue := usual > 0 && f.latest.from != s && now-f.latest.began > max(overdueFactor*usual, minOverdue)
+		overdue := usual > 0 && f.latest.from != s && now-f.latest.began > patience
 		if (f.jobs == 0 || overdue) && (!s.relay || s.has.get(f.unit)) {
 			return f.unit, true
 		}

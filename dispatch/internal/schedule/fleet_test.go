@@ -6,6 +6,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/headrace/headrace/dispatch/internal/schedule"
 )
 
 var (
@@ -86,6 +88,25 @@ func TestSlowMembersDoNotSetThePace(t *testing.T) {
 				t.Errorf("%s: %.2f times as long as one puller, and %.2f trees sent; want at most %v and %v", name, slowdown, sent, c.slowdown, c.sent)
 			}
 		}
+	}
+}
+
+func TestAFetchThatWaitsForTheRateIsNotOverdue(t *testing.T) {
+	board := schedule.NewBoard(3, 4, false, 0)
+	board.SetPace(time.Second)
+	first, second := board.NewSource(), board.NewSource()
+	for range 3 {
+		board.Add(0)
+	}
+	quick, _ := board.Take(first, 0)
+	board.Take(second, 0)
+	board.Take(second, 0)
+	board.Claim(quick, true, time.Millisecond)
+	if _, again := board.Take(first, 2*time.Second); again {
+		t.Error("a unit is fetched twice while its fetch may not have started")
+	}
+	if _, again := board.Take(first, 3*time.Second); !again {
+		t.Error("a unit is left with a source that is late")
 	}
 }
 

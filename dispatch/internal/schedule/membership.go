@@ -54,7 +54,7 @@ const (
 type standing uint8
 
 const (
-	alone standing = iota
+	_ standing = iota // alone
 	// unasked has not needed a byte yet. A pull that is up to date never joins.
 	unasked
 	joining
