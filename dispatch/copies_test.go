@@ -2,6 +2,7 @@ package dispatch_test
 
 import (
 	"errors"
+	"log/slog"
 	"math"
 	"os"
 	"strings"
@@ -42,16 +43,25 @@ func TestSeveralSourcesShareTheWork(t *testing.T) {
 	}
 }
 
+type slowWriter struct{}
+
+func (slowWriter) Write(p []byte) (int, error) {
+	time.Sleep(500 * time.Millisecond)
+	return len(p), nil
+}
+
 func TestALocalCopyServesBeforeItIsHashed(t *testing.T) {
 	dispatch.SetCopyGrace(t, 0)
-	tree := files{"a": random(1, 24*mib)}
+	tree := files{"a": random(1, 6*mib)}
 	s, local := serve(t, tree.write(t)).ready(t), tree.write(t)
-	// The server's chunks never arrive.
+	// The warning about this file holds up the hashing, and the server's chunks never arrive.
+	files{".headrace-partial.x": ""}.writeTo(t, local)
+	logger := slog.New(slog.NewTextHandler(slowWriter{}, nil))
 	sources, dest := []string{newProxy(t, mib/2, s.addr).addr, local}, newDest(t)
-	result, err := pullFrom(t, sources, dest, options{Expect: s.Progress().Version, Direct: true})
+	result, err := pullFrom(t, sources, dest, options{Expect: s.Progress().Version, Direct: true, Logger: logger})
 	check(t, err)
 	wantFiles(t, dest, tree)
-	want(t, "from the local copy", result.Sources[1].Bytes, 24*mib)
+	want(t, "from the local copy", result.Sources[1].Bytes, 6*mib)
 }
 
 func TestAPullOutlivesALocalSourceThatFails(t *testing.T) {
