@@ -2,7 +2,7 @@
 
     python examples/group_recovery.py
 
-Under torchrun, srun or mpirun, a rank would call headrace.Group.from_env() instead.
+Under torchrun, srun or mpirun, a rank would call Group.from_env() instead.
 """
 
 import multiprocessing
@@ -12,8 +12,7 @@ from multiprocessing.connection import wait
 
 import numpy as np
 
-import headrace
-from headrace.group import RankError
+from headrace.group import Group, RankError
 
 RANKS, STEPS = 4, 3
 
@@ -21,7 +20,7 @@ RANKS, STEPS = 4, 3
 def run_rank(rank: int, job: str, doomed: bool) -> None:
     step = np.zeros(1, np.int64)
     weights = {f"layer{i}": np.zeros((512, 512), np.float32) for i in range(4)}
-    with headrace.Group(rank, RANKS, "127.0.0.1", job=job) as group:
+    with Group(rank, RANKS, "127.0.0.1", job=job) as group:
         while step[0] < STEPS:
             if rank == 0:  # stands for training
                 for tensor in weights.values():

@@ -139,8 +139,8 @@ func same(what string, got, want []byte) error {
 	return nil
 }
 
-func whole(r *headrace.Region, at int64) []headrace.Span {
-	return []headrace.Span{{Remote: at, Length: r.Size()}}
+func whole(r *headrace.Region) []headrace.Span {
+	return []headrace.Span{{Length: r.Size()}}
 }
 
 // A maker returns zeroed memory.
@@ -206,10 +206,10 @@ func (all ranks) checkRing(t testing.TB, alloc maker, size int) {
 		s := must(g.Share(ctx, "ring", alloc(g, size)))
 		defer s.Close()
 		source, fetched := filled(g, alloc, pattern(rank, size)), alloc(g, size)
-		err := s.Put(ctx, next, source, whole(source, 0), Signal(7))
+		err := s.Put(ctx, next, source, whole(source), Signal(7))
 		_, waitErr := s.WaitSignal(ctx, previous, 7)
 		return errors.Join(err, waitErr, same("the region", contents(s.Region()), pattern(previous, size)),
-			s.Get(ctx, next, fetched, whole(fetched, 0)), same("what was got", contents(fetched), pattern(rank, size)), g.Barrier(ctx))
+			s.Get(ctx, next, fetched, whole(fetched)), same("what was got", contents(fetched), pattern(rank, size)), g.Barrier(ctx))
 	})
 }
 

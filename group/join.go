@@ -66,7 +66,7 @@ func (e *epoch) attend(address string, deadline time.Time) (roster, error) {
 		case errors.Is(err, headrace.ErrNoListener):
 			return r, blame(0, late, "did not join within %v; another job is at that address", config.Timeout)
 		default:
-			return r, blame(0, late, "did not join within %v: %v", config.Timeout, err) //nolint:errorlint // the last attempt's error is only a hint
+			return r, blame(0, late, "did not join within %v: %v", config.Timeout, err)
 		}
 	}
 }

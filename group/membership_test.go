@@ -62,20 +62,20 @@ func checkFence(t *testing.T, all ranks, config Config) {
 	ctx, last := t.Context(), len(all)-1
 	regions := all.share(t, "weights", 100)
 	old, source := all[last], filled(all[last], onHeap, pattern(1, 100))
-	if err := regions[last].Put(ctx, 0, source, whole(source, 0)); err != nil {
+	if err := regions[last].Put(ctx, 0, source, whole(source)); err != nil {
 		t.Fatal(err)
 	}
 	token := all[0].epoch().share("weights").export.Token()
 	remote := must(must(old.Engine().Connect(ctx, all[0].Engine().Addr())).Attach(ctx, token))
-	must(remote.Write(ctx, source, whole(source, 0)))
+	must(remote.Write(ctx, source, whole(source)))
 
 	all = append(all.without(last), newRank(t, config, last))
 	all.update(t)
 	must(source.WriteAt(pattern(2, 100), 0))
-	if _, err := remote.Write(ctx, source, whole(source, 0)); !errors.Is(err, headrace.ErrExportClosed) {
+	if _, err := remote.Write(ctx, source, whole(source)); !errors.Is(err, headrace.ErrExportClosed) {
 		t.Errorf("a write from the old epoch gave %v", err)
 	}
-	blamed(t, 0, ErrLeft, regions[last].Put(ctx, 0, source, whole(source, 0)))
+	blamed(t, 0, ErrLeft, regions[last].Put(ctx, 0, source, whole(source)))
 	if err := same("the region", contents(regions[0].Region()), pattern(1, 100)); err != nil {
 		t.Error(err)
 	}

@@ -33,7 +33,7 @@ func TestBarrierAndFlushFinishPuts(t *testing.T) {
 		return errors.Join(g.Barrier(ctx), same("the table", s.Region().Bytes(), want))
 	})
 	source := filled(all[0], onHeap, pattern(2, 4*part))
-	must(regions[0].StartPut(ctx, 3, source, whole(source, 0)))
+	must(regions[0].StartPut(ctx, 3, source, whole(source)))
 	if err := errors.Join(all[0].Flush(ctx), same("the table", regions[3].Region().Bytes(), contents(source))); err != nil {
 		t.Fatal(err)
 	}
@@ -45,7 +45,7 @@ func TestSignalFollowsEarlierPuts(t *testing.T) {
 	regions := all.share(t, "cache", size)
 	for round := range 4 {
 		source := filled(all[0], onHeap, pattern(round, size))
-		must(regions[0].StartPut(ctx, 1, source, whole(source, 0)))
+		must(regions[0].StartPut(ctx, 1, source, whole(source)))
 		must(regions[0].StartPut(ctx, 1, source, nil, Signal(0)))
 		must(regions[1].WaitSignal(ctx, 0, 0))
 		if err := same("the end of the cache", regions[1].Region().Bytes()[size-100:], source.Bytes()[size-100:]); err != nil {
@@ -131,7 +131,7 @@ func TestFailedPutEndsTheEpoch(t *testing.T) {
 	all, ctx := join(t, newConfig(3)), t.Context()
 	regions, source := all.share(t, "cache", 10), filled(all[0], onHeap, pattern(1, 10))
 	_ = regions[1].Close()
-	must(regions[0].StartPut(ctx, 1, source, whole(source, 0)))
+	must(regions[0].StartPut(ctx, 1, source, whole(source)))
 	blamed(t, 1, nil, append(all.barrier(t), all[0].Flush(ctx))...)
 	if err := same("the closed region", regions[1].Region().Bytes(), make([]byte, 10)); err != nil {
 		t.Error(err)
@@ -146,7 +146,7 @@ func TestNewRankCatchesUp(t *testing.T) {
 	all = append(all, newRank(t, config, 0))
 	all.update(t)
 
-	put := must(regions[0].StartPut(ctx, 2, source, whole(source, 0), Signal(1)))
+	put := must(regions[0].StartPut(ctx, 2, source, whole(source), Signal(1)))
 	own := must(all[2].Share(ctx, "cache", onHeap(all[2], 10)))
 	must(own.WaitSignal(ctx, 0, 1))
 	if err := errors.Join(put.Wait(), same("the cache", contents(own.Region()), pattern(1, 10))); err != nil {
