@@ -21,7 +21,6 @@ import torch.distributed as dist
 from huggingface_hub import hf_hub_download
 
 import headrace
-from headrace.group import Group
 from weights import words
 
 ROWS = ("broadcast", "all-gather", "broadcast-tcp", "all-gather-tcp", "model", "barrier")
@@ -43,7 +42,7 @@ class Row(NamedTuple):
     calls: int = 1
 
 
-def broadcast(group: Group, path: str, target: float) -> Row:
+def broadcast(group: headrace.Group, path: str, target: float) -> Row:
     want = words(1, SIZE, "cpu")
     tensor = want.clone()
     return Row(
@@ -56,7 +55,7 @@ def broadcast(group: Group, path: str, target: float) -> Row:
     )
 
 
-def all_gather(group: Group, path: str, target: float) -> Row:
+def all_gather(group: headrace.Group, path: str, target: float) -> Row:
     want = words(2, SIZE, "cpu")
     own, output = want.chunk(group.size)[group.rank].clone(), want.clone()
     parts = list(output.chunk(group.size))
@@ -78,7 +77,7 @@ def all_gather(group: Group, path: str, target: float) -> Row:
     )
 
 
-def model(group: Group, path: str) -> Row:
+def model(group: headrace.Group, path: str) -> Row:
     want = {name: tensor.clone() for name, tensor in headrace.load(path).items()}
     state = {name: tensor.clone() for name, tensor in want.items()}
     return Row(
@@ -109,7 +108,7 @@ def time_once(row: Row, work: Work) -> float:
 def run_rank(rank: int, size: int, store: str, options: argparse.Namespace) -> list[str]:
     torch.set_num_threads(1)  # as torchrun does
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
-    join = partial(Group, rank, size, "127.0.0.1")
+    join = partial(headrace.Group, rank, size, "127.0.0.1")
     lines = []
     with join(transport="auto") as best, join(transport="tcp") as tcp:
         makers: dict[str, Callable[[], Row]] = {

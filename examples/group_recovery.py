@@ -2,7 +2,7 @@
 
     python examples/group_recovery.py
 
-Under torchrun, srun or mpirun, a rank would call Group.from_env() instead.
+Under torchrun, srun or mpirun, a rank would call headrace.Group.from_env() instead.
 """
 
 import multiprocessing
@@ -12,7 +12,8 @@ from multiprocessing.connection import wait
 
 import numpy as np
 
-from headrace.group import Group, RankError
+import headrace
+from headrace.group import RankError
 
 RANKS, STEPS = 4, 3
 
@@ -20,7 +21,7 @@ RANKS, STEPS = 4, 3
 def run_rank(rank: int, job: str, doomed: bool) -> None:
     step = np.zeros(1, np.int64)
     weights = {f"layer{i}": np.zeros((512, 512), np.float32) for i in range(4)}
-    with Group(rank, RANKS, "127.0.0.1", job=job) as group:
+    with headrace.Group(rank, RANKS, "127.0.0.1", job=job) as group:
         while step[0] < STEPS:
             if rank == 0:  # stands for training
                 for tensor in weights.values():
