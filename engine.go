@@ -41,15 +41,16 @@ type Engine struct {
 	regions gate
 	close   func() error
 
-	lobby     lobby
-	arrivals  arrivals
-	exports   registry[wire.ID, *Export]
-	listeners registry[string, *StreamListener]
-	tickets   registry[wire.ID, *ticket]
-	served    registry[wire.ID, *servedLane]
-	unsettled unsettledWrites
-	stats     counters
-	copiers   crew
+	lobby         lobby
+	arrivals      arrivals
+	exports       registry[wire.ID, *Export]
+	listeners     registry[string, *StreamListener]
+	tickets       registry[wire.ID, *ticket]
+	served        registry[wire.ID, *servedLane]
+	unsettled     unsettledWrites
+	stats         counters
+	copiers       crew
+	absenceLogged [transportCount]atomic.Bool
 	// mismatchLogged is the second of the last warning about a wrong key.
 	mismatchLogged atomic.Int64
 }

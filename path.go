@@ -268,6 +268,10 @@ func (p *path) logFallback(reason *PathError) {
 	level := slog.LevelWarn
 	if reason.Absent {
 		level = slog.LevelInfo
+		// What is absent for one peer of a fleet is so for all.
+		if p.peer.engine.absenceLogged[p.transport].Swap(true) {
+			level = slog.LevelDebug
+		}
 	}
 	p.peer.log(level, "falling back from "+p.transport.String(), "reason", reason.Err.Error())
 }

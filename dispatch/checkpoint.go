@@ -26,7 +26,7 @@ type OpenOptions struct {
 	// Direct keeps reads of served files out of rings. Without it, checkpoints that read
 	// the same bytes at the same time fetch from each other, if their engines listen.
 	Direct bool
-	// Rate, unless it is 0, is the most bytes a second of whole chunks to fetch from a server, and again to relay.
+	// Rate, unless it is 0, is the most bytes a second to fetch from a server, and again to relay.
 	Rate int64
 	// Wait, Timeout, FollowLinks and Logger are as in PullOptions. Timeout is also
 	// how long to wait for a publisher's update to end.

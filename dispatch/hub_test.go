@@ -396,6 +396,20 @@ func TestServedHubRelaysWhileItDownloads(t *testing.T) {
 	want(t, "sent by the Hub", h.Sent.Load(), model.size())
 }
 
+func TestACommitIsNotWholeWhileItsServerHasMore(t *testing.T) {
+	model, dest := hubModel(), newDest(t)
+	h := startHub(t, model, hubtest.Options{})
+	narrow, pinned := serveWith(t, onHub, dispatch.ServeOptions{Filter: dispatch.Filter{Include: []string{"config.json"}}}), options{Expect: h.commit}
+	for _, wider := range []string{onHub, serve(t, onHub).addr} {
+		removeAll(t, dest)
+		pull(t, narrow.addr, dest, pinned)
+		want(t, "files with the server down", pull(t, "127.0.0.1:1", dest, pinned).Files, 1)
+		want(t, "changed", pull(t, wider, dest, pinned).Changed, true)
+		wantFiles(t, dest, model)
+		want(t, "changed again", pull(t, wider, dest, pinned).Changed, false)
+	}
+}
+
 func TestServedHubNeverSealsWrongBytes(t *testing.T) {
 	model := files{weightsName: hubModel()[weightsName]}
 	for _, times := range []int64{1, 2} {

@@ -65,7 +65,7 @@ type PullOptions struct {
 	// HubCache makes dest a cache of the Hub's client, and adds the model to it. The
 	// source must be the Hub, or a server of it.
 	HubCache bool
-	Stale   Stale
+	Stale    Stale
 	// Chmod changes the modes that arrive, by the rules of rsync's --chmod:
 	// "a+rX" lets every user read, and "D755,F644" sets them outright.
 	Chmod string

@@ -26,6 +26,7 @@ type Result struct {
 	Commit       string // of the Hub, if the files come from there
 	Files, Bytes int64
 	FetchedBytes int64 // moved in this run
+	Changed      bool  // a file was added, replaced or removed, even with nothing fetched
 	Duration     time.Duration
 	Transport    string // shm, rdma, tcp, local, https, http, mixed, or none if nothing moved
 	Encrypted    bool   // bytes moved, and all of them under TLS
@@ -108,7 +109,7 @@ func Pull(ctx context.Context, engine *headrace.Engine, sources []Source, dest s
 }
 
 func (p *pull) fetch(ctx context.Context, engine *headrace.Engine, sources []Source, conclude func(Result) error) error {
-	if result, whole := p.findWhole(ctx); whole {
+	if result, whole := p.findWhole(ctx, engine, sources); whole {
 		return conclude(result)
 	}
 	if sources[0].scheme != nil {
@@ -151,7 +152,7 @@ func newPull(sources []Source, dest string, opts PullOptions) (*pull, error) {
 	for _, source := range sources {
 		p.shares.of(source.name())
 	}
-	p.sink.Selection = fmt.Sprintf("%q %q", sources[0].subdir, opts.Filter)
+	p.sink.Selection = fmt.Sprintf("%q %q %t", sources[0].subdir, opts.Filter, sources[0].IsPeer())
 	return p, nil
 }
 
@@ -240,7 +241,7 @@ func (p *pull) attempt(ctx context.Context, engine *headrace.Engine, from origin
 		return sink.Explain(err)
 	}
 	offered.acknowledge()
-	if err = conclude(Result{Version: offered.Version(), Commit: listing.Commit(), Files: listing.Files, Bytes: listing.Bytes}); err == nil {
+	if err = conclude(Result{Version: offered.Version(), Commit: listing.Commit(), Files: listing.Files, Bytes: listing.Bytes, Changed: sink.Changed()}); err == nil {
 		run.linger()
 	}
 	return err

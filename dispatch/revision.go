@@ -9,8 +9,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"time"
 
+	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch/internal/dirsink"
 	"github.com/headrace/headrace/dispatch/internal/glob"
 	"github.com/headrace/headrace/dispatch/internal/manifest"
@@ -19,12 +22,13 @@ import (
 
 // findWhole reports whether dest is the expected version already, so that no source is
 // needed. The record only says which version id to look for; every byte is hashed.
-func (p *pull) findWhole(ctx context.Context) (_ Result, whole bool) {
+func (p *pull) findWhole(ctx context.Context, engine *headrace.Engine, sources []Source) (_ Result, whole bool) {
 	if p.expected() == "" || p.HubCache {
 		return Result{}, false
 	}
 	version, commit := dirsink.Recorded(p.dest, p.sink.Selection)
-	if !strings.HasPrefix(version, p.expected()) && !strings.HasPrefix(commit, p.expected()) {
+	// A commit does not say which of its files a server selects now, so one that answers is asked.
+	if !strings.HasPrefix(version, p.expected()) && (!strings.HasPrefix(commit, p.expected()) || anyAnswers(ctx, engine, sources)) {
 		return Result{}, false
 	}
 	t, err := tree.Scan(ctx, p.dest, scanOptions(glob.Filter{}, false, nil))
@@ -49,6 +53,21 @@ func (p *pull) findWhole(ctx context.Context) (_ Result, whole bool) {
 	}
 	p.Progress.counters.Files.Store(t.Listing.Files)
 	return Result{Version: version, Commit: commit, Files: t.Listing.Files, Bytes: t.Listing.Bytes}, true
+}
+
+// answerWait is how long a server has to show that it is up, when the pull could do without it.
+const answerWait = 3 * time.Second
+
+func anyAnswers(ctx context.Context, engine *headrace.Engine, sources []Source) bool {
+	return engine != nil && slices.ContainsFunc(sources, func(source Source) bool {
+		if !source.IsPeer() {
+			return false
+		}
+		ctx, cancel := context.WithTimeout(ctx, answerWait)
+		defer cancel()
+		peer, err := engine.Connect(ctx, source.address)
+		return err == nil && peer.Close() == nil
+	})
 }
 
 // checkLink refuses a path at which switchLink would replace anything but a link.

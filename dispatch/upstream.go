@@ -141,5 +141,5 @@ func (u *upstreamPull) finish(ctx context.Context, d *upstream.Download) (Result
 	if err != nil {
 		return Result{}, d.Sink.Explain(err)
 	}
-	return Result{Version: version, Commit: d.Listing.Commit(), Files: d.Listing.Files, Bytes: d.Listing.Bytes}, nil
+	return Result{Version: version, Commit: d.Listing.Commit(), Files: d.Listing.Files, Bytes: d.Listing.Bytes, Changed: d.Sink.Changed()}, nil
 }

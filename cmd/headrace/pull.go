@@ -161,7 +161,9 @@ func describePull(r dispatch.Result) string {
 	if r.Bytes == 0 { // that nothing moved does not mean that nothing was made
 		return fmt.Sprintf("Pulled %s; %s", tree, version)
 	}
-	if r.FetchedBytes == 0 {
+	if r.FetchedBytes == 0 && r.Changed {
+		return fmt.Sprintf("Pulled %s from what this machine had; %s", tree, version)
+	} else if r.FetchedBytes == 0 {
 		return fmt.Sprintf("Up to date: %s, nothing to move; %s", tree, version)
 	}
 	if r.FetchedBytes != r.Bytes {

@@ -233,3 +233,13 @@ func (h *home) removeJournal(journal int) error {
 	}
 	return fsys.Remove(h.state, manifest.JournalDir, true)
 }
+
+// Changed reports whether the commit has added, replaced or removed any file.
+func (s *Sink) Changed() bool {
+	for i := int32(1); i < s.table.len(); i++ {
+		if !s.table.entry(i).IsDir && (s.table.actions[i]&remove != 0 || int(i) < len(s.found) && !s.isKept(i)) {
+			return true
+		}
+	}
+	return false
+}
