@@ -94,6 +94,7 @@ func (c *call) serve() (err error) {
 		return err
 	}
 	c.accessKey = signature.AccessKey
+	welcome(c.r)
 	if hosted == "" && rdma.IsControl(c.r) {
 		c.operation = "RDMA"
 		return c.control()

@@ -99,6 +99,7 @@ func Serve(dir string, config Config) (_ *Gateway, err error) {
 		Handler: g, ReadHeaderTimeout: config.Timeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
 		ErrorLog: slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn), DisableGeneralOptionsHandler: true,
 	}
+	limitStrangers(g.server)
 	g.close = sync.OnceValue(g.shut)
 	go func() {
 		defer close(g.stopped)
