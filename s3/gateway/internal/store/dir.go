@@ -113,13 +113,13 @@ func (d dir) descend(path string, step func(dir, string) (dir, error)) (dir, err
 	return at, nil
 }
 
-func (d dir) mkdir(name string) error {
-	return retry(func() error { return unix.Mkdirat(int(d), name, 0o777) })
+func (d dir) mkdir(name string, mode uint32) error {
+	return retry(func() error { return unix.Mkdirat(int(d), name, mode) })
 }
 
 // ensure opens a directory, which it makes if need be.
 func (d dir) ensure(name string) (dir, error) {
-	if err := d.mkdir(name); err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := d.mkdir(name, 0o777); err != nil && !errors.Is(err, unix.EEXIST) {
 		return noDir, err
 	}
 	return d.sub(name)

@@ -181,7 +181,7 @@ func (d *Draft) publish(setSeal func(int64) error, step func(dir, string) (dir, 
 	}
 	if old, err := home.stat(name); err == nil && isRegular(&old) {
 		replaced = old
-		_ = d.file.Chmod(os.FileMode(old.Mode).Perm()) // a private file stays private
+		d.inherit(&old)
 	}
 	if err := d.dir.rename(d.name, home, name); err != nil {
 		home.close()
@@ -190,4 +190,12 @@ func (d *Draft) publish(setSeal func(int64) error, step func(dir, string) (dir, 
 	d.published = true
 	seal(fd, setSeal)
 	return home, replaced, nil
+}
+
+// inherit keeps a private file private, and its owner's, as far as the gateway may.
+func (d *Draft) inherit(old *unix.Stat_t) {
+	_ = d.file.Chmod(os.FileMode(old.Mode).Perm())
+	if d.file.Chown(int(old.Uid), int(old.Gid)) != nil {
+		_ = d.file.Chown(-1, int(old.Gid))
+	}
 }

@@ -151,7 +151,7 @@ func (b *Bucket) Delete(key string, condition Condition) error {
 			return err
 		}
 	}
-	if current == nil {
+	if current == nil && !b.dangles(key) {
 		return nil
 	}
 	parent, name := split(key)
@@ -163,6 +163,21 @@ func (b *Bucket) Delete(key string, condition Condition) error {
 	}
 	b.deletedFrom[b.prune(parent)] = true
 	return nil
+}
+
+// dangles reports whether a key is a link that would be an object again if its target came back.
+func (b *Bucket) dangles(key string) bool {
+	if checkKey(key) != nil {
+		return false
+	}
+	parent, name := split(key)
+	d, err := b.dir.walk(parent)
+	if err != nil {
+		return false
+	}
+	defer d.close()
+	_, inBucket := b.linkTarget(d, parent, name)
+	return inBucket && absent(unix.Fstatat(int(d), name, new(unix.Stat_t), 0))
 }
 
 func (b *Bucket) unlink(parent, name string) error {

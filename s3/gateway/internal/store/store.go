@@ -144,7 +144,7 @@ func (s *Store) CreateBucket(name string) error {
 	if err := checkNewBucket(name); err != nil {
 		return err
 	}
-	if err := s.root.mkdir(name); errors.Is(err, unix.EEXIST) {
+	if err := s.root.mkdir(name, 0o777); errors.Is(err, unix.EEXIST) {
 		if st, err := s.root.stat(name); err == nil && !isDir(&st) {
 			return fault.BucketAlreadyExists.Errorf("A file or a link has the name %q.", name)
 		}
@@ -252,7 +252,8 @@ func (b *Bucket) prepare() error {
 	}
 	for _, path := range []string{recordsPath, uploadsPath, draftsPath} {
 		_, name := above(path)
-		if err := state.mkdir(name); err == nil {
+		// What they hold may be on its way to a private file or folder.
+		if err := state.mkdir(name, 0o700); err == nil {
 			changed = true
 		} else if !errors.Is(err, unix.EEXIST) {
 			return err

@@ -276,17 +276,36 @@ func FuzzUploadLog(f *testing.F) {
 func TestSyncerNeverJoinsARoundUnderWay(t *testing.T) {
 	s := syncer{shareable: true}
 	for range crowd - 1 {
-		if r, _ := s.join(); r != nil {
+		if r, _ := s.join(0); r != nil {
 			t.Fatal("a few callers share a sync")
 		}
 	}
-	first, leads := s.join()
-	if same, alsoLeads := s.join(); first == nil || !leads || same != first || alsoLeads {
+	first, leads := s.join(0)
+	if same, alsoLeads := s.join(0); first == nil || !leads || same != first || alsoLeads {
 		t.Fatal("a crowd does not share one sync")
 	}
 	s.run(first, -1)
-	if next, leads := s.join(); first.err == nil || next == first || !leads {
+	if next, leads := s.join(0); first.err == nil || next == first || !leads {
 		t.Errorf("the round ended with %v, and a later caller leads a new one: %v", first.err, leads)
+	}
+}
+
+// A delete may be in a mount inside the bucket.
+func TestSyncerSharesNothingWithAnotherFileSystem(t *testing.T) {
+	b, _ := openBucket(t)
+	elsewhere, other, err := os.Pipe()
+	check(t, err)
+	defer elsewhere.Close()
+	defer other.Close()
+	s := syncer{waiting: crowd}
+	s.consider(int(b.dir))
+	s.shareable = true
+	for fd, want := range map[int]bool{int(b.dir): false, int(elsewhere.Fd()): true} {
+		alone := false
+		_ = s.syncOr(fd, func() error { alone = true; return nil })
+		if alone != want {
+			t.Errorf("a caller syncs by itself: %v, want %v", alone, want)
+		}
 	}
 }
 

@@ -20,6 +20,7 @@ type syncer struct {
 
 	mu        sync.Mutex
 	shareable bool
+	device    uint64
 	waiting   int
 	next      *round // not yet begun, so that it covers whoever joins it
 	wasSlow   bool
@@ -34,16 +35,26 @@ type round struct {
 
 // consider looks at the file system of fd.
 func (s *syncer) consider(fd int) {
+	device, known := deviceOf(fd)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.shareable = syncsWhole(fd)
+	s.shareable, s.device = known && syncsWhole(fd), device
+}
+
+func deviceOf(fd int) (_ uint64, known bool) {
+	st, err := fstat(fd)
+	return uint64(st.Dev), err == nil //nolint:unconvert // Dev is narrower on macOS
 }
 
 func (s *syncer) sync(fd int) error { return s.syncOr(fd, func() error { return fsync(fd) }) }
 
 // syncOr syncs the file system of fd if there are others to share that, and otherwise calls alone.
 func (s *syncer) syncOr(fd int, alone func() error) error {
-	r, leads := s.join()
+	device, known := deviceOf(fd)
+	if !known {
+		return alone()
+	}
+	r, leads := s.join(device)
 	defer s.leave()
 	if r == nil {
 		return alone()
@@ -57,10 +68,11 @@ func (s *syncer) syncOr(fd int, alone func() error) error {
 	return writebackError(fd)
 }
 
-func (s *syncer) join() (_ *round, leads bool) {
+// join keeps out a caller in another mount, which could lead a round that syncs nobody else's file.
+func (s *syncer) join(device uint64) (_ *round, leads bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.waiting++; !s.shareable || s.waiting < crowd || time.Now().Before(s.shunUntil) {
+	if s.waiting++; !s.shareable || device != s.device || s.waiting < crowd || time.Now().Before(s.shunUntil) {
 		return nil, false
 	}
 	if leads = s.next == nil; leads {
