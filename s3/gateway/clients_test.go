@@ -140,9 +140,8 @@ func TestOutsideS5cmd(t *testing.T) {
 
 func TestOutsideRclone(t *testing.T) {
 	o := newOutsider(t, plain)
-	files := o.tree(11 << 20)
-	o.run("rclone copy --exclude large up gw:made/a")
-	o.run("rclone copy --s3-upload-cutoff 10M up gw:made/a") // by default it would take 200 MiB to get parts
+	files := o.tree(256 << 20) // it uploads in parts from 200 MiB, and downloads in ranges from 256
+	o.run("rclone copy up gw:made/a")
 	o.run("rclone sync gw:made/a gw:made/b")
 	o.run("rclone copy gw:made/b down")
 	o.cameBack(files)
