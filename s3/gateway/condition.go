@@ -8,7 +8,10 @@ import (
 	"github.com/headrace/headrace/s3/gateway/internal/store"
 )
 
-var errPrecondition = fault.PreconditionFailed.Errorf("At least one of the preconditions you specified did not hold.")
+var (
+	errPrecondition   = fault.PreconditionFailed.Errorf("At least one of the preconditions you specified did not hold.")
+	errEmptyCondition = fault.InvalidArgument.Errorf("The ETag of a condition is empty.")
+)
 
 // matches takes ETags with or without their quotes, as S3 does.
 func matches(list, etag string) bool {
@@ -44,6 +47,8 @@ func (c *call) writeCondition() (store.Condition, error) {
 	h := c.r.Header
 	match, noneMatch := strings.Join(h["If-Match"], ","), strings.Join(h["If-None-Match"], ",")
 	switch {
+	case h["If-Match"] != nil && match == "" || h["If-None-Match"] != nil && noneMatch == "":
+		return nil, errEmptyCondition
 	case noneMatch != "" && (noneMatch != "*" || c.r.Method == http.MethodDelete) || h["If-Unmodified-Since"] != nil:
 		return nil, fault.NotImplemented.Errorf("The conditions of a write are If-Match and If-None-Match: *, and that of a delete is If-Match.")
 	case match == "" && noneMatch == "":

@@ -26,7 +26,7 @@ func (c *call) deleteObject() error {
 type deletion struct {
 	Key       string
 	VersionID string `xml:"VersionId"`
-	ETag      string
+	ETag      *string
 	Others    []element `xml:",any"`
 }
 
@@ -83,8 +83,11 @@ func (c *call) delete(object deletion) error {
 		return err
 	}
 	var condition store.Condition
-	if object.ETag != "" {
-		condition = ifMatch(object.ETag)
+	if object.ETag != nil {
+		if *object.ETag == "" {
+			return errEmptyCondition
+		}
+		condition = ifMatch(*object.ETag)
 	}
 	return c.bucket.Delete(object.Key, condition)
 }

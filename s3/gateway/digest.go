@@ -59,13 +59,20 @@ func algorithmIn(h http.Header, header string) (checksum.Algorithm, error) {
 	return algorithm, nil
 }
 
+// contentMD5 returns nil if the header is not there.
+func contentMD5(h http.Header) ([]byte, error) {
+	values, given := h["Content-Md5"]
+	sum, ok := checksum.MD5.Parse(strings.Join(values, ","))
+	if given && (!ok || sum.Parts > 0) {
+		return nil, fault.InvalidDigest.Errorf("Content-MD5 is not 16 bytes in base64.")
+	}
+	return sum.Value, nil
+}
+
 func newDigests(h http.Header) (d *digests, err error) {
 	d = new(digests)
-	if values, ok := h["Content-Md5"]; ok {
-		sum, ok := checksum.MD5.Parse(strings.Join(values, ","))
-		if d.claimedMD5 = sum.Value; !ok || sum.Parts > 0 {
-			return nil, fault.InvalidDigest.Errorf("Content-MD5 is not 16 bytes in base64.")
-		}
+	if d.claimedMD5, err = contentMD5(h); err != nil {
+		return nil, err
 	}
 	if d.claimed, err = claimedChecksum(h); err != nil {
 		return nil, err

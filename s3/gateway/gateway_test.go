@@ -10,6 +10,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -129,6 +130,10 @@ func TestDeleteObjects(t *testing.T) {
 	for _, document := range []string{"", "<Delete>" + entry, "<Delete/>", "<Other>" + entry + "</Other>", "<Delete>" + strings.Repeat(entry, 1001) + "</Delete>"} {
 		f.send("POST /bucket?delete", document, "Content-MD5: "+sumOf(checksum.MD5, document)).is("400 MalformedXML")
 	}
+	for _, filler := range []string{strings.Repeat("<a/>", maxMarkup), "<a" + strings.Repeat(` b=""`, maxMarkup) + "/>", strings.Repeat(" ", maxDocument)} {
+		document := "<Delete>" + entry + filler + "</Delete>"
+		f.send("POST /bucket?delete", document, "Content-MD5: "+sumOf(checksum.MD5, document)).is("400 MaxMessageLengthExceeded")
+	}
 	f.lists("b", "c")
 }
 
@@ -147,6 +152,7 @@ func TestNoSilentSuccess(t *testing.T) {
 		"x-amz-acl: public-read", "x-amz-grant-read: id=1", "x-amz-tagging: a=b", "x-amz-storage-class: GLACIER", "x-amz-server-side-encryption: AES256",
 		"x-amz-server-side-encryption-customer-key: k", "x-amz-object-lock-mode: COMPLIANCE", "x-amz-write-offset-bytes: 3",
 		"x-amz-expected-bucket-owner: 1", "x-amz-checksum-crc7: AA==", `If-None-Match: "tag"`, "x-amz-content-sha256: STREAMING-AWS4-ECDSA-P256-SHA256-PAYLOAD",
+		"Content-Range: bytes 3-5/6",
 	} {
 		f.send("PUT /bucket/key", "new", header).is("501 NotImplemented")
 	}
@@ -281,6 +287,40 @@ func TestStalledClients(t *testing.T) {
 		return idle
 	})
 	f.isTidy()
+}
+
+// It is not parallel, since it lowers the limit on descriptors, a quarter of which strangers get.
+func TestStrangersCannotUseUpTheDescriptors(t *testing.T) {
+	const room = 32
+	var files syscall.Rlimit
+	check(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files))
+	check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 4 * room, Max: files.Max}))
+	defer func() { check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &files)) }()
+	f := start(t)
+	check(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &files))
+
+	signed := f.partly(8, "half")
+	until(t, "the PUT to be under way", func() bool { return f.leftovers() != nil })
+	var strangers []net.Conn
+	for range 2 * room {
+		conn, err := net.Dial("tcp", signed.RemoteAddr().String())
+		check(t, err)
+		defer conn.Close()
+		conn.SetDeadline(time.Now().Add(time.Minute))
+		_, err = io.WriteString(conn, "GET / HTTP/1.1\r\nHost: unsigned\r\n\r\n")
+		check(t, err)
+		f.answerOn(conn).is("403 AccessDenied")
+		strangers = append(strangers, conn)
+	}
+	for _, conn := range strangers[:room] {
+		if _, err := io.ReadAll(conn); errors.Is(err, os.ErrDeadlineExceeded) {
+			t.Fatal("the oldest strangers are kept")
+		}
+	}
+	_, err := io.WriteString(signed, "more")
+	check(t, err)
+	f.answerOn(signed).is("200")
+	f.get("key", "halfmore")
 }
 
 // withTLS borrows the certificate of httptest, which is for 127.0.0.1.

@@ -142,9 +142,10 @@ type chosenPart struct {
 
 func (c *call) completeUpload() error {
 	condition, errCondition := c.writeCondition()
-	claimed, errClaimed := claimedChecksum(c.r.Header)
-	document, errDocument := c.readDocument(nil)
-	if err := cmp.Or(errCondition, errClaimed, errDocument); err != nil {
+	claimed, errClaimed := claimedChecksum(c.r.Header) // the object's, not the document's
+	claimedMD5, errMD5 := contentMD5(c.r.Header)
+	document, errDocument := c.readDocument(&digests{claimedMD5: claimedMD5})
+	if err := cmp.Or(errCondition, errClaimed, errMD5, errDocument); err != nil {
 		return err
 	}
 	var request struct {

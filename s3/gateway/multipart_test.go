@@ -6,7 +6,9 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -151,6 +153,7 @@ func TestFailedCompleteChangesNothing(t *testing.T) {
 	m.complete([]int{1, 2, 3}).is("400 EntityTooSmall")
 	m.complete([]int{1}, "x-amz-mp-object-size: 1").is("400 InvalidRequest")
 	m.complete([]int{1}, "If-None-Match: *").is("412 PreconditionFailed")
+	m.complete([]int{1}, "Content-MD5: "+sumOf(checksum.MD5, "")).is("400 BadDigest")
 	m.parts[3] = m.parts[2]
 	m.complete([]int{1, 3}).is("400 InvalidPart")
 	m.send("GET /bucket/other?uploadId="+m.id, "").is("404 NoSuchUpload")
@@ -211,4 +214,43 @@ func TestListAndAbortUploads(t *testing.T) {
 	f.send("DELETE /bucket/"+want[0], "").is("404 NoSuchUpload")
 	equal(t, "the files of four uploads", len(f.leftovers()), 8)
 	f.send("DELETE /bucket", "").is("204")
+}
+
+// A key and a folder of one name take turns, and whatever is read is whole.
+func TestRacesForAKeyAndItsFolder(t *testing.T) {
+	t.Parallel()
+	f := start(t)
+	oneOf := func(a answer, statuses ...string) {
+		if a.StatusCode >= 300 && !slices.Contains(statuses, a.field("Code")) {
+			a.is("a success, or one of " + fmt.Sprint(statuses))
+		}
+	}
+	var clients sync.WaitGroup
+	for i := range 8 {
+		clients.Go(func() {
+			for j := range 20 {
+				key := []string{"key", "key/", "key/a", "key/a/b"}[(i+j)%4]
+				data := fmt.Sprint(key, strings.Repeat(string(rune('a'+i)), 1000))
+				if begun := f.send("POST /bucket/key?uploads", ""); begun.StatusCode != 200 {
+					oneOf(begun, "InvalidRequest")
+				} else {
+					m := &multipart{f, begun.field("UploadId"), map[int]string{}}
+					m.part(1, "key"+data[len(key):]).is("200")
+					oneOf(m.complete([]int{1}), "InvalidRequest")
+					oneOf(m.send("DELETE /bucket/key?uploadId="+m.id, ""), "NoSuchUpload")
+					f.send("DELETE /bucket/key", "").is("204")
+				}
+				oneOf(f.send("PUT /bucket/"+key, data), "InvalidRequest")
+				got := f.send("GET /bucket/"+key, "")
+				if oneOf(got, "NoSuchKey"); got.StatusCode == 200 {
+					got.holds(key + strings.Repeat(got.body[len(got.body)-1:], 1000))
+				}
+				f.send("GET /bucket", "").is("200")
+				f.send("DELETE /bucket/"+key, "").is("204")
+			}
+		})
+	}
+	clients.Wait()
+	f.lists()
+	f.isTidy()
 }

@@ -373,3 +373,64 @@ func TestConcurrentRequests(t *testing.T) {
 	f.lists()
 	f.isTidy()
 }
+
+// A listing of links and their targets may be deleted in any order.
+func TestDeletedLinkDoesNotComeBack(t *testing.T) {
+	t.Parallel()
+	f := start(t)
+	f.put("blob", "old")
+	f.put("v2/file", "")
+	for name, target := range map[string]string{"link": "blob", "chain": "link", "latest": "v2", "out": "../none"} {
+		check(t, os.Symlink(target, f.path(name)))
+	}
+	for _, key := range []string{"blob", "chain", "link", "latest", "out"} {
+		f.send("DELETE /bucket/"+key, "").is("204")
+	}
+	f.put("blob", "new")
+	f.lists("blob", "v2/file")
+	for _, neverAnObject := range []string{"latest", "out"} {
+		_, err := os.Readlink(f.path(neverAnObject))
+		check(t, err)
+	}
+}
+
+func TestPrivateFilesStayPrivate(t *testing.T) {
+	t.Parallel()
+	f := start(t)
+	f.put("key", "old")
+	for _, name := range []string{"drafts", "uploads", "records"} {
+		info, err := os.Stat(f.path(".headrace/s3/" + name))
+		check(t, err)
+		equal(t, "what others may do in "+name, info.Mode()&0o077, 0)
+	}
+	if os.Geteuid() != 0 {
+		return // only root can give a file away
+	}
+	check(t, os.Chown(f.path("key"), 1, 2))
+	f.put("key", "new")
+	var st syscall.Stat_t
+	check(t, syscall.Stat(f.path("key"), &st))
+	equal(t, "the owner and group", [2]uint32{st.Uid, st.Gid}, [2]uint32{1, 2})
+	equal(t, "the ETag", *f.get("key", "new").ETag, etagOf("new"))
+}
+
+// A condition is obeyed or refused, even one from a variable that was never set.
+func TestNoConditionIsIgnored(t *testing.T) {
+	t.Parallel()
+	m := start(t).begin()
+	m.put("key", "old")
+	for _, header := range []string{"If-Match: ", "If-None-Match: "} {
+		m.send("PUT /bucket/key", "new", header).is("400 InvalidArgument")
+		m.send("DELETE /bucket/key", "", header).is("400 InvalidArgument")
+	}
+	for _, line := range []string{"POST /bucket/key?uploads", m.line(1), "DELETE /bucket/key?uploadId=" + m.id, "POST /bucket?delete", "PUT /other"} {
+		m.send(line, "", "If-None-Match: *").is("501 NotImplemented")
+		m.send(line, "", `If-Match: "x"`).is("501 NotImplemented")
+	}
+	out, err := m.sdk.DeleteObjects(t.Context(), &s3.DeleteObjectsInput{Bucket: testBucket, Delete: &types.Delete{
+		Objects: []types.ObjectIdentifier{{Key: aws.String("key"), ETag: aws.String("")}},
+	}})
+	check(t, err)
+	equal(t, "the number refused", len(out.Errors), 1)
+	m.get("key", "old")
+}

@@ -3,6 +3,7 @@ package gateway
 import (
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/headrace/headrace/s3/gateway/internal/store"
 	"github.com/headrace/headrace/s3/rdma"
@@ -28,9 +29,14 @@ func (c *call) control() error {
 	return nil
 }
 
-// window returns nil and no error for a request without a token.
+// window returns nil and no error for a request that does not ask for RDMA.
 func (c *call) window() (*rdma.Window, error) {
 	if !rdma.HasToken(c.r) {
+		for header := range c.r.Header {
+			if strings.HasPrefix(header, "X-Amz-Rdma-") { // the empty body of such a PUT is not the object
+				return nil, fmt.Errorf("%w: the request has %s, but no %s", rdma.ErrDeclined, header, rdma.HeaderToken)
+			}
+		}
 		return nil, nil
 	} else if c.rdma == nil {
 		return nil, errEncrypted

@@ -34,7 +34,8 @@ type operation struct {
 }
 
 // A name that ends in a hyphen stands for all that begin so, and checksums for the header of each algorithm.
-const checksums = "checksum-*"
+// conditions marks a write that looks at HTTP's own If- headers.
+const checksums, conditions = "checksum-*", "if-*"
 
 var (
 	listing   = []string{"prefix", "delimiter", "encoding-type"}
@@ -67,12 +68,12 @@ var operations = []operation{
 	{"HeadObject", http.MethodHead, object, "", false, reading, fetching, (*call).getObject},
 	{"UploadPartCopy", http.MethodPut, object, "uploadId", true, []string{"partNumber"}, append([]string{"copy-source-range"}, copying...), (*call).uploadPartCopy},
 	{"UploadPart", http.MethodPut, object, "uploadId", false, []string{"partNumber"}, append([]string{"rdma-", "checksum-algorithm", "checksum-type"}, digesting...), (*call).uploadPart},
-	{"CopyObject", http.MethodPut, object, "", true, nil, slices.Concat(creating, copying, []string{"metadata-directive"}), (*call).copyObject},
-	{"PutObject", http.MethodPut, object, "", false, nil, slices.Concat(creating, digesting, []string{"rdma-"}), (*call).putObject},
+	{"CopyObject", http.MethodPut, object, "", true, nil, slices.Concat(creating, copying, []string{"metadata-directive", conditions}), (*call).copyObject},
+	{"PutObject", http.MethodPut, object, "", false, nil, slices.Concat(creating, digesting, []string{"rdma-", conditions}), (*call).putObject},
 	{"CreateMultipartUpload", http.MethodPost, object, "uploads", false, nil, append([]string{"checksum-type", "metadata-directive"}, creating...), (*call).createUpload},
-	{"CompleteMultipartUpload", http.MethodPost, object, "uploadId", false, nil, []string{checksums, "checksum-algorithm", "checksum-type", "mp-object-size"}, (*call).completeUpload},
+	{"CompleteMultipartUpload", http.MethodPost, object, "uploadId", false, nil, []string{checksums, "checksum-algorithm", "checksum-type", "mp-object-size", conditions}, (*call).completeUpload},
 	{"AbortMultipartUpload", http.MethodDelete, object, "uploadId", false, nil, nil, (*call).abortUpload},
-	{"DeleteObject", http.MethodDelete, object, "", false, []string{"versionId"}, nil, (*call).deleteObject},
+	{"DeleteObject", http.MethodDelete, object, "", false, []string{"versionId"}, []string{conditions}, (*call).deleteObject},
 }
 
 // harmless holds the x-amz- headers that ask for nothing which the gateway does
@@ -115,6 +116,9 @@ func (op *operation) admit(c *call) error {
 		}
 	}
 	for header, values := range c.r.Header {
+		if op.overlooks(header) {
+			return fault.NotImplemented.Errorf("The gateway does not implement %s with the header %s.", op.name, header)
+		}
 		name, ok := strings.CutPrefix(strings.ToLower(header), "x-amz-")
 		if !ok || slices.ContainsFunc(op.headers, func(taken string) bool {
 			return name == taken || strings.HasSuffix(taken, "-") && strings.HasPrefix(name, taken) ||
@@ -129,4 +133,16 @@ func (op *operation) admit(c *call) error {
 		}
 	}
 	return nil
+}
+
+// overlooks reports whether one of HTTP's own headers restricts a write in a way that op would not obey.
+func (op *operation) overlooks(header string) bool {
+	writes := op.method != http.MethodGet && op.method != http.MethodHead
+	switch header {
+	case "If-Match", "If-None-Match", "If-Unmodified-Since":
+		return writes && !slices.Contains(op.headers, conditions)
+	case "Content-Range":
+		return writes
+	}
+	return false
 }

@@ -32,6 +32,7 @@ func TestForeignTokensAreDeclined(t *testing.T) {
 	f.declines("x-rdma-info: anything")
 	f.send("PUT /bucket/key", "", rdma.HeaderToken+": nonsense").is("400 InvalidRDMAToken")
 	f.send("GET /bucket/key", "", rdma.HeaderToken+": nonsense").is("400 InvalidRDMAToken")
+	f.send("PUT /bucket/key", "", "x-amz-rdma-descriptor: of another dialect").is("501 RDMANotSupported")
 	f.do(f.request("POST "+rdma.ControlPrefix+"connect", "")).is("403 AccessDenied")
 	f.get("key", "old")
 }

@@ -12,8 +12,13 @@ import (
 	"github.com/headrace/headrace/s3/internal/checksum"
 )
 
-// maxDocument holds 1,000 keys of the greatest length, all in entities.
-const maxDocument = 8 << 20
+const (
+	// maxDocument holds 1,000 keys of the greatest length, all in entities.
+	maxDocument = 8 << 20
+	// maxMarkup is more than twice what 10,000 parts need. It bounds tags, their
+	// nesting and attributes, each of which takes far more memory than text.
+	maxMarkup = 1 << 18
+)
 
 // A name is a key or part of one. encoding/xml would replace the characters that
 // XML 1.0 lacks, and so make it another key; S3 writes references to them.
@@ -56,23 +61,20 @@ type owner struct{ ID, DisplayName string }
 // theOwner has everything, whichever access key made it.
 var theOwner = &owner{"headrace", "headrace"}
 
-// readDocument reads the body whole, and checks it against d unless that is nil.
+// readDocument reads the body whole, and checks it against d.
 func (c *call) readDocument(d *digests) ([]byte, error) {
-	tooLong := fault.MaxMessageLengthExceeded.Errorf("The XML of a request can have at most %d bytes.", maxDocument)
+	tooLong := fault.MaxMessageLengthExceeded.Errorf("The XML of a request can have at most %d bytes, and %d tags and attributes.", maxDocument, maxMarkup)
 	if c.body.Size > maxDocument {
 		return nil, tooLong
 	}
 	document, err := io.ReadAll(io.LimitReader(c.body, maxDocument+1))
 	if err != nil {
 		return nil, err
-	} else if len(document) > maxDocument {
+	} else if len(document) > maxDocument || bytes.Count(document, []byte("<"))+bytes.Count(document, []byte("=")) > maxMarkup {
 		return nil, tooLong
 	}
-	if d != nil {
-		_, _ = d.into(io.Discard, checksum.None).Write(document)
-		err = d.verify(c.body.Trailer)
-	}
-	return document, err
+	_, _ = d.into(io.Discard, checksum.None).Write(document)
+	return document, d.verify(c.body.Trailer)
 }
 
 func parseDocument(document []byte, into any) error {
