@@ -78,12 +78,7 @@ func (e *epoch) visit(ctx context.Context, peer *headrace.Peer, deadline time.Ti
 	if err != nil {
 		return r, err
 	}
-	var leader past
-	if err := readFrame(stream, &leader); err != nil {
-		return r, err
-	}
 	c := e.card
-	c.Disowns = e.previous.leftOut(leader)
 	if !e.group.advertised {
 		host, _, _ := net.SplitHostPort(stream.LocalAddr().String())
 		_, port, _ := net.SplitHostPort(c.Address)
@@ -93,6 +88,13 @@ func (e *epoch) visit(ctx context.Context, peer *headrace.Peer, deadline time.Ti
 		c.Address = net.JoinHostPort(host, port)
 	}
 	if err := writeFrame(stream, c); err != nil {
+		return r, err
+	}
+	var w welcome
+	if err = readFrame(stream, &w); err == nil && w.Recall {
+		err = writeFrame(stream, e.previous.past())
+	}
+	if err != nil {
 		return r, err
 	}
 	// Only the meeting knows who is missing.

@@ -12,6 +12,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -22,7 +24,7 @@ const (
 	// reminderInterval spaces out the warnings about ranks that have not come.
 	reminderInterval = time.Minute
 	// disputeLinger is how long a meeting that is bound to fail waits for one more
-	// rank to tell. The ranks disagree about how many there are.
+	// rank to tell. The ranks disagree about how many there are, or about who is which.
 	disputeLinger = 5 * time.Second
 	// portPause spaces out attempts on a port that another meeting may soon give up.
 	portPause = 100 * time.Millisecond
@@ -35,6 +37,11 @@ type meeting struct {
 	engine   *headrace.Engine
 	listener *headrace.StreamListener
 	epoch    *epoch // rank 0's
+
+	// latest is the newest past of rank 0 and the guests. recalling lets one guest at a
+	// time bring its own, since thousands may have the same.
+	latest    atomic.Pointer[past]
+	recalling sync.Mutex
 
 	cancel   func()
 	tasks    tasks
@@ -55,6 +62,7 @@ func (e *epoch) openMeeting() (_ *meeting, address string, err error) {
 	g := e.group
 	host, port, _ := net.SplitHostPort(e.place.Address)
 	m := &meeting{config: g.config, epoch: e, arrivals: make(chan *guest), changed: make(chan struct{}, 1), overdue: make(chan struct{}, 1)}
+	m.latest.Store(e.previous.past())
 	config := headrace.Config{Key: g.config.Engine.Key, Listen: g.listenAddress(host, port), Timeout: g.config.Engine.Timeout, Logger: g.config.Engine.Logger}
 	for end := time.Now().Add(min(g.config.Timeout, config.Timeout)); ; {
 		if m.engine, err = headrace.New(config); err == nil {
@@ -99,16 +107,11 @@ func (m *meeting) close() {
 func (m *meeting) receive(ctx context.Context, stream *headrace.Stream) {
 	defer stream.Close()
 	g := &guest{stream: stream}
-	own := m.epoch.card
-	if writeFrame(stream, past{own.ID, own.Epoch}) != nil || readFrame(stream, &g.card) != nil {
-		return
-	}
-	if g.Disowns { // the guests will come again, to the true rank 0
-		m.epoch.cancel(leftOut(0, own.Epoch, g.Epoch))
+	if readFrame(stream, &g.card) != nil || m.welcome(g) != nil {
 		return
 	}
 	if refusal := m.refuse(g.card); refusal != nil {
-		_ = writeFrame(stream, roster{Fault: new(refusal.encode())})
+		g.turnAway(refusal)
 	} else {
 		select {
 		case m.arrivals <- g:
@@ -123,6 +126,29 @@ func (m *meeting) receive(ctx context.Context, stream *headrace.Stream) {
 	nudge(m.changed)
 }
 
+// welcome lets a rank 0 that is new, or has itself been replaced, learn who the members are.
+func (m *meeting) welcome(g *guest) error {
+	isNews := func() bool { return g.Version == protocolVersion && g.Epoch > m.latest.Load().Epoch }
+	if isNews() {
+		m.recalling.Lock()
+		defer m.recalling.Unlock()
+	}
+	w := welcome{Recall: isNews()}
+	if err := writeFrame(g.stream, w); err != nil || !w.Recall {
+		return err
+	}
+	recalled := new(past)
+	if err := readFrame(g.stream, recalled); err != nil {
+		return err
+	}
+	m.latest.Store(recalled)
+	return nil
+}
+
+func (g *guest) turnAway(refusal *RankError) {
+	_ = writeFrame(g.stream, roster{Fault: new(refusal.encode())})
+}
+
 func nudge(c chan struct{}) {
 	select {
 	case c <- struct{}{}:
@@ -130,21 +156,27 @@ func nudge(c chan struct{}) {
 	}
 }
 
-// refuse turns away a guest whose coming must not spoil the meeting.
+// refuse finds a guest whose coming must not spoil the meeting. If that is rank 0 itself,
+// it closes the meeting, and the others come again to the true one.
 func (m *meeting) refuse(c card) *RankError {
-	switch {
+	switch latest := m.latest.Load(); {
 	case c.Version != protocolVersion:
 		return blame(c.Rank, mismatched, "speaks version %d of the groups' protocol and rank 0 version %d; run the same release at both", c.Version, protocolVersion)
 	case c.Size > MaxSize || checkRank(c.Rank, c.Size) != nil:
 		return blame(c.Rank, mismatched, "cannot be one of %d ranks", c.Size)
-	case m.epoch.previous.leftOut(past{c.ID, c.Epoch}):
-		return leftOut(c.Rank, c.Epoch, m.epoch.previous.Epoch)
+	case latest.leftOut(c):
+		return blame(c.Rank, left, "of epoch %d has been left out of the group, which is in epoch %d; to come back, join as a new rank", c.Epoch, latest.Epoch)
 	}
 	return nil
 }
 
-func leftOut(rank int, last, current int64) *RankError {
-	return blame(rank, left, "of epoch %d has been left out of epoch %d; to come back, join as a new rank", last, current)
+// dismiss drops a guest that has gone, or that a later one has shown to be replaced.
+func (m *meeting) dismiss(g *guest) bool {
+	refusal := m.refuse(g.card)
+	if refusal != nil {
+		m.tasks.spawn(func() { g.turnAway(refusal) })
+	}
+	return refusal != nil || g.stream.Peer().Err() != nil
 }
 
 // preside answers all guests at once, when all have come or one's time is up. A
@@ -154,25 +186,21 @@ func (m *meeting) preside(ctx context.Context) {
 	var linger <-chan time.Time
 	reminder := time.NewTicker(reminderInterval)
 	defer reminder.Stop()
-	for over := false; !over; {
+	for impatient := false; !m.canEnd(guests, impatient); guests = slices.DeleteFunc(guests, m.dismiss) {
 		select {
 		case g := <-m.arrivals:
 			guests = append(slices.DeleteFunc(guests, func(earlier *guest) bool { return earlier.ID == g.ID }), g)
-			if slices.ContainsFunc(guests, func(other *guest) bool { return other.Size != g.Size }) {
-				linger = time.After(disputeLinger)
-			}
+			linger = time.After(disputeLinger)
 		case <-m.changed:
 		case <-m.overdue:
-			over = true
+			impatient = true
 		case <-linger:
-			over = slices.ContainsFunc(guests, func(other *guest) bool { return other.Size != guests[0].Size })
+			impatient = impatient || disputed(guests)
 		case <-reminder.C:
 			m.config.Engine.Logger.Warn("waiting for ranks to join the group", "ranks", list(missing(guests)))
 		case <-ctx.Done():
 			return
 		}
-		guests = slices.DeleteFunc(guests, func(g *guest) bool { return g.stream.Peer().Err() != nil })
-		over = len(guests) > 0 && (over || len(guests) >= slices.MaxFunc(guests, bySize).Size)
 	}
 	slices.SortFunc(guests, func(a, b *guest) int { return a.Rank - b.Rank })
 	outcome, problem := conclude(guests, m.config.Timeout)
@@ -188,6 +216,20 @@ func (m *meeting) preside(ctx context.Context) {
 			_, _ = g.stream.Write(told)
 		})
 	}
+}
+
+// canEnd never lets a meeting end before rank 0 has come to it, which would wait in vain.
+func (m *meeting) canEnd(guests []*guest, impatient bool) bool {
+	return slices.ContainsFunc(guests, func(g *guest) bool { return g.ID == m.epoch.card.ID }) && (impatient || len(missing(guests)) == 0)
+}
+
+// disputed reports whether the guests have named two sizes, or one rank twice.
+func disputed(guests []*guest) bool {
+	sizes, ranks := map[int]bool{}, map[int]bool{}
+	for _, g := range guests {
+		sizes[g.Size], ranks[g.Rank] = true, true
+	}
+	return len(sizes) > 1 || len(ranks) < len(guests)
 }
 
 func bySize(a, b *guest) int { return a.Size - b.Size }

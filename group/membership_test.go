@@ -101,6 +101,57 @@ func TestReplacedRankZeroCannotLeadAgain(t *testing.T) {
 	all.checkBroadcast(t, onHeap, 0, 10)
 }
 
+// A new rank 0 learns from the others who has been replaced, whichever comes first.
+func TestReplacedRankIsRefusedByANewRankZero(t *testing.T) {
+	config := newConfig(3)
+	all := join(t, config)
+	old := all[2]
+	all[2] = newRank(t, config, 2)
+	all.update(t)
+	_ = all[0].Close()
+	all[0] = newRank(t, config, 0)
+	must(0, errors.Join(old.Prepare(old.Place()), all[0].Prepare(all[0].Place()), all[1].Prepare(all[1].Place())))
+	blamed(t, 2, ErrLeft, old.Connect(t.Context()))
+	must(0, errors.Join(all[2].Update(t.Context(), all[2].Place()), all[0].Connect(t.Context()), all[1].Connect(t.Context())))
+	all.checkBroadcast(t, onHeap, 2, 10)
+}
+
+// It has taken the others for dead, so its epoch has the same number as theirs.
+func TestRankThatWentOnAloneIsRefused(t *testing.T) {
+	config := newConfig(2)
+	all := join(t, config)
+	old, place := all[1], all[1].Place()
+	must(0, old.Update(t.Context(), must(old.Without(0))))
+	all[1] = newRank(t, config, 1)
+	all.update(t)
+	must(0, all[0].Prepare(all[0].Place()))
+	blamed(t, 1, ErrLeft, old.Update(t.Context(), place))
+}
+
+func TestMeetingWaitsForRankZeroAndForEveryRank(t *testing.T) {
+	guests := func(ids ...string) (all []*guest) {
+		for _, id := range ids {
+			all = append(all, &guest{card: card{Rank: int(id[0] - '0'), Size: 3, member: member{ID: id}}})
+		}
+		return all
+	}
+	m := meeting{epoch: &epoch{card: guests("0")[0].card}}
+	for _, c := range []struct {
+		ids             []string
+		impatient, want bool
+	}{
+		{[]string{"0", "1", "2"}, false, true},
+		{[]string{"0", "1", "1b"}, false, false},
+		{[]string{"0", "1"}, true, true},
+		{[]string{"1"}, true, false},
+		{[]string{"0b", "1", "2"}, false, false},
+	} {
+		if m.canEnd(guests(c.ids...), c.impatient) != c.want {
+			t.Errorf("wrong for %+v", c)
+		}
+	}
+}
+
 func TestRankThatNeverJoins(t *testing.T) {
 	t.Parallel()
 	all := newRanks(t, newConfig(4))

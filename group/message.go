@@ -5,24 +5,17 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"slices"
 )
 
 const (
 	// protocolVersion covers every type in this file, and how collectives cut their work.
-	protocolVersion = 1
+	protocolVersion = 2
 	// maxMessage holds the roster of MaxSize ranks, and the tokens of MaxBuffers.
 	maxMessage = 16 << 20
 )
 
-// A past is the last epoch that an engine has been in, or 0. The meeting opens with rank 0's.
-type past struct {
-	ID    string `json:"id"`
-	Epoch int64  `json:"epoch"`
-}
-
-// A card is what a rank brings to the meeting. Any byte after it says that the
-// rank's time is up.
+// A card is what a rank brings to the meeting, which answers with a welcome. Any byte
+// after that exchange says that the rank's time is up.
 type card struct {
 	Version int   `json:"version"`
 	Rank    int   `json:"rank"`
@@ -30,9 +23,22 @@ type card struct {
 	Epoch   int64 `json:"epoch"` // its last
 	member
 	Regions map[string]int64 `json:"regions,omitempty"` // their sizes, by name
-	// Disowns says that rank 0 has been left out of the epoch that this rank was in.
-	Disowns bool `json:"disowns,omitempty"`
 }
+
+type welcome struct {
+	// Recall asks for the guest's past, which is later than any that the meeting knows.
+	Recall bool `json:"recall,omitempty"`
+}
+
+// A past is the last epoch that a rank has been in, or 0, and the IDs of its members.
+type past struct {
+	Epoch   int64           `json:"epoch"`
+	Members map[string]bool `json:"members"`
+}
+
+// leftOut reports whether a rank has been in the group, but not in this epoch. It has been
+// replaced, so it must not slip back into its old place with its old bytes.
+func (p *past) leftOut(c card) bool { return c.Epoch != 0 && c.Epoch <= p.Epoch && !p.Members[c.ID] }
 
 type member struct {
 	ID string `json:"id"` // of its engine
@@ -51,10 +57,12 @@ type roster struct {
 	Regions map[string]int64 `json:"regions,omitempty"` // that any member has brought
 }
 
-// leftOut reports whether the engine belongs to an earlier epoch, and not to this one. It has
-// been replaced, so it must not slip back into its old place with its old bytes.
-func (r roster) leftOut(p past) bool {
-	return p.Epoch != 0 && p.Epoch < r.Epoch && !slices.ContainsFunc(r.Members, func(m member) bool { return m.ID == p.ID })
+func (r roster) past() *past {
+	p := &past{r.Epoch, make(map[string]bool, len(r.Members))}
+	for _, m := range r.Members {
+		p.Members[m.ID] = true
+	}
+	return p
 }
 
 // A request opens each stream to a mailbox. It asks for a region, or else for a link.
