@@ -13,7 +13,6 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"slices"
 	"sync"
 
 	"github.com/headrace/headrace"
@@ -39,6 +38,13 @@ type Group struct {
 	current *epoch // nil until the first Prepare
 	roster  roster // of the last meeting that this rank has seen succeed
 	regions map[string]*Symmetric
+	// addresses are those of the ranks as place numbers them, or nil if they are unknown.
+	addresses []string
+	// narrowed is the last answer of Without, which Prepare may be given next.
+	narrowed struct {
+		place     Place
+		addresses []string
+	}
 }
 
 // Join is New and Update in one call.
@@ -116,7 +122,12 @@ func (g *Group) Prepare(place Place) error {
 	if err != nil {
 		return err
 	}
-	g.place, g.current = place, e
+	if place == g.narrowed.place {
+		g.addresses = g.narrowed.addresses
+	} else if place.Rank != g.place.Rank || place.Size != g.place.Size {
+		g.addresses = nil
+	}
+	g.place, g.current, g.narrowed.place = place, e, Place{}
 	e.tasks.spawn(func() {
 		defer close(e.joined)
 		e.joinErr = e.join()
@@ -168,30 +179,42 @@ func (g *Group) Epoch() int64 {
 // Engine returns the engine in which to make regions. The group closes it.
 func (g *Group) Engine() *headrace.Engine { return g.engine }
 
-// Without returns this rank's place in a group that lacks some ranks of the last
-// epoch. The others keep their order. If rank 0 goes, the meeting moves to the host
-// of its successor.
+// Without returns this rank's place in a group that lacks some ranks. They are numbered
+// as in Place, and so as in the last error, even if that came from an update. The others
+// keep their order. If rank 0 goes, the meeting moves to the host of its successor.
 func (g *Group) Without(ranks ...int) (Place, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	members, place := g.roster.Members, g.place
-	isSelf := func(m member) bool { return m.ID == g.engine.ID() }
-	kept := slices.Clone(members)
+	place, gone := g.place, make([]bool, g.place.Size)
 	for _, rank := range ranks {
-		if err := checkRank(rank, len(members)); err != nil {
+		if err := checkRank(rank, place.Size); err != nil {
 			return Place{}, err
 		}
-		kept[rank] = member{}
+		gone[rank] = true
 	}
-	kept = slices.DeleteFunc(kept, func(m member) bool { return m == member{} })
-	if place.Rank, place.Size = slices.IndexFunc(kept, isSelf), len(kept); place.Rank < 0 {
+	if gone[place.Rank] {
 		return Place{}, invalidf("this rank is not one of those that stay")
 	}
-	if kept[0] != members[0] && !g.confined {
-		host, _, _ := net.SplitHostPort(kept[0].Address)
+	var addresses []string
+	for rank := range gone {
+		switch {
+		case gone[rank] && rank < g.place.Rank:
+			place.Rank, place.Size = place.Rank-1, place.Size-1
+		case gone[rank]:
+			place.Size--
+		case g.addresses != nil:
+			addresses = append(addresses, g.addresses[rank])
+		}
+	}
+	if gone[0] && !g.confined {
+		if addresses == nil {
+			return Place{}, invalidf("these ranks have not met, so none knows where the new rank 0 is; give the update a place, with that address")
+		}
+		host, _, _ := net.SplitHostPort(addresses[0])
 		_, port, _ := net.SplitHostPort(place.Address)
 		place.Address = net.JoinHostPort(host, port)
 	}
+	g.narrowed.place, g.narrowed.addresses = place, addresses
 	return place, nil
 }
 

@@ -1,8 +1,10 @@
 package group
 
 import (
+	"errors"
 	"net"
 	"slices"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -44,5 +46,17 @@ func TestAddressesFollowTheMeeting(t *testing.T) {
 	all[1:].checkBroadcast(t, onHeap, 0, 10)
 	if host, _, _ := net.SplitHostPort(all[2].Place().Address); host != "192.168.0.1" {
 		t.Errorf("without rank 0 the ranks meet at %s", host)
+	}
+
+	// Two ranks go, as with their host, and the last one learns of them one by one.
+	all = append(all[1:], newRank(t, config, 2))
+	all[2].place.Address = all[0].Place().Address
+	all.update(t)
+	must(0, all[2].Prepare(must(all[2].Without(0))))
+	if place := must(all[2].Without(0)); place.Size != 1 || !strings.HasPrefix(place.Address, "192.168.0.1:") {
+		t.Errorf("the last rank is at %+v", place)
+	}
+	if _, err := newRank(t, config, 1).Without(0); !errors.Is(err, ErrInvalid) {
+		t.Errorf("a rank that has met nobody went without rank 0: %v", err)
 	}
 }

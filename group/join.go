@@ -108,7 +108,10 @@ func (e *epoch) visit(ctx context.Context, peer *headrace.Peer, deadline time.Ti
 func (e *epoch) adopt(r roster) {
 	g := e.group
 	g.mu.Lock()
-	g.roster = r
+	g.roster, g.addresses = r, nil
+	for _, m := range r.Members {
+		g.addresses = append(g.addresses, m.Address)
+	}
 	g.mu.Unlock()
 	e.mu.Lock()
 	e.members = r.Members

@@ -51,6 +51,27 @@ func TestUpdateKeepsConnections(t *testing.T) {
 	}
 }
 
+// The rank of an error can be given to Without, whether or not the ranks have met.
+func TestGoingOnAfterAFailedMeeting(t *testing.T) {
+	all := newRanks(t, newConfig(4))
+	must(0, all[3].Prepare(all[3].Place()))
+	if place := must(all[3].Without(1)); place.Rank != 2 || place.Size != 3 {
+		t.Errorf("without a rank that never came: %+v", place)
+	}
+	all.update(t)
+	survivors := ranks{all[0], all[3]}
+	for _, g := range survivors {
+		must(0, g.Prepare(must(g.Without(1))))
+	}
+	// That meeting misses its rank 1, which was rank 2.
+	survivors.do(t, func(g *Group) error { return g.Prepare(must(g.Without(1))) })
+	if size := survivors[0].Size(); size != 2 {
+		t.Fatalf("%d ranks are left", size)
+	}
+	survivors.do(t, func(g *Group) error { return g.Connect(t.Context()) })
+	survivors.checkBroadcast(t, onHeap, 1, 10)
+}
+
 func TestOldEpochWritesNothing(t *testing.T) {
 	config := newConfig(3)
 	checkFence(t, join(t, config), config)

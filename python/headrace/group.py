@@ -116,7 +116,7 @@ class Group(_calls.Object):
     ) -> None:
         """Leave the current epoch, and publish this rank and its regions for the next. It waits for no other rank.
 
-        What is not given stays. `without` names ranks that go, and the rest close up in their order.
+        What is not given stays. `without` names ranks that go, by their present numbers, and the rest close up.
         Afterwards nothing from an earlier epoch writes this rank's memory.
         """
         if without is None:
