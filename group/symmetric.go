@@ -80,7 +80,8 @@ func (s *Symmetric) shareAlone() (done bool, _ error) {
 	}
 	if owed != nil {
 		if s.region.Size() != owed.size {
-			odd := blame(e.place.Rank, mismatched, "%s, but the others have %d", sharing(s.name, s.region.Size()), owed.size)
+			// Unlike a mismatch in a collective, this ends the epoch.
+			odd := blame(e.place.Rank, failed, "%s, but the others have %d", sharing(s.name, s.region.Size()), owed.size)
 			e.fail(odd)
 			return false, odd
 		}

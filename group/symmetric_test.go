@@ -153,5 +153,8 @@ func TestNewRankCatchesUp(t *testing.T) {
 		t.Fatal(err)
 	}
 	_, err := all[2].Share(ctx, "other", onHeap(all[2], 11))
-	blamed(t, 2, ErrMismatch, append(all.barrier(t), err)...)
+	errs := append(all.barrier(t), err)
+	if blamed(t, 2, nil, errs...); errors.Is(errors.Join(errs...), ErrMismatch) {
+		t.Errorf("the group is broken, but the errors say that it goes on: %v", errs)
+	}
 }
