@@ -30,7 +30,7 @@ func TestCollectives(t *testing.T) {
 			}
 			all.checkBroadcast(t, onHeap, 0)
 			all.checkBroadcast(t, onHeap, c.size-1, 3, 2*minPiece+1, maxParcelled, maxParcelled+1)
-			for _, each := range []int{0, 3, maxParcelled + 1} {
+			for _, each := range []int{0, 3, maxTreeInput + 1, maxParcelled + 1} {
 				all.checkAllGather(t, onHeap, each, false)
 				all.checkAllGather(t, onHeap, each, true)
 			}
@@ -57,11 +57,11 @@ func TestBarrierHoldsEveryRank(t *testing.T) {
 }
 
 func TestAllGatherInPlace(t *testing.T) {
-	all := join(t, newConfig(3))
-	for _, each := range []int{10, minPiece + 1} {
-		want := pattern(1, 3*each)
+	all := join(t, newConfig(minTreeSize))
+	for _, each := range []int{10, maxTreeInput + 1, minPiece + 1} {
+		want := pattern(1, len(all)*each)
 		all.do(t, func(g *Group) error {
-			output := make([]byte, 3*each)
+			output := make([]byte, len(want))
 			own := output[g.Rank()*each:][:each]
 			copy(own, want[g.Rank()*each:])
 			return errors.Join(g.AllGather(t.Context(), buffer(g, own), buffer(g, output)), same("the output", output, want))
@@ -241,9 +241,14 @@ func TestFewConnections(t *testing.T) {
 	for root := 0; root < len(all); root += len(all) / bits.Len(uint(len(all))) {
 		all.checkBroadcast(t, onHeap, root, 10)
 	}
-	if all.checkRing(t, onHeap, 4); len(all) < 100 { // one process would take long over all their steps
-		all.checkAllGather(t, onHeap, 4, false)
+	all.checkAllGather(t, onHeap, 2*maxParcelled/len(all), false)
+	all.checkAllGather(t, onHeap, 4, len(all) < 100)
+	for _, g := range all {
+		if links := len(g.epoch().allLinks()); links != len(neighboursOf(g.Rank(), len(all))) {
+			t.Fatalf("small collectives have left the tree: rank %d has %d links", g.Rank(), links)
+		}
 	}
+	all.checkRing(t, onHeap, 4)
 	for _, g := range all {
 		connected := 0
 		for _, s := range g.Status() {
@@ -256,6 +261,15 @@ func TestFewConnections(t *testing.T) {
 		if connected > 1+fanOut+2 {
 			t.Fatalf("rank %d of %d has %d connections", g.Rank(), len(all), connected)
 		}
+	}
+}
+
+func BenchmarkSmallAllGather(b *testing.B) {
+	config := newConfig(64)
+	config.Engine.Transport = headrace.TCP
+	all := join(b, config)
+	for b.Loop() {
+		all.checkAllGather(b, onHeap, 8, false)
 	}
 }
 

@@ -65,12 +65,12 @@ type slot struct {
 	offset int64
 }
 
-// layOut gives a spare to each large buffer that apart marks.
-func (e *epoch) layOut(buffers []Buffer, apart []bool) (_ *layout, err error) {
+// layOut parcels the buffers of up to small bytes, and gives a spare to each other that apart marks.
+func (e *epoch) layOut(buffers []Buffer, apart []bool, small int64) (_ *layout, err error) {
 	l := &layout{engine: e.group.engine, buffers: buffers, slots: make([]slot, len(buffers)), stores: make([]store, 1)}
 	var parcelled int64
 	for i, b := range buffers {
-		if b.size() <= maxParcelled && parcelled+b.size() <= maxParcel {
+		if b.size() <= small && parcelled+b.size() <= maxParcel {
 			l.slots[i] = slot{parcelStore, parcelled}
 			parcelled += b.size()
 			continue

@@ -125,13 +125,11 @@ func (r *relay) fetchAll(ctx context.Context) error {
 }
 
 func (r *relay) takeOffer(ctx context.Context) (have int, _ error) {
-	m, err := r.source.receive(ctx)
+	o, err := r.source.receiveOffer(ctx, len(r.layout.stores))
 	if err != nil {
 		return 0, err
-	} else if m.Offer == nil || len(m.Offer.Tokens) != len(r.layout.stores) {
-		return 0, outOfStep(r.source.rank)
 	}
-	for i, token := range m.Offer.Tokens {
+	for i, token := range o.Tokens {
 		r.remotes = append(r.remotes, sync.OnceValues(func() (*headrace.Remote, error) {
 			if i == parcelStore {
 				return r.source.attachParcel(ctx, token)
@@ -145,7 +143,15 @@ func (r *relay) takeOffer(ctx context.Context) (have int, _ error) {
 			return remote, err
 		}))
 	}
-	return m.Offer.Have, nil
+	return o.Have, nil
+}
+
+func (l *link) receiveOffer(ctx context.Context, stores int) (*offer, error) {
+	m, err := l.receive(ctx)
+	if err == nil && (m.Offer == nil || len(m.Offer.Tokens) != stores) {
+		return nil, outOfStep(l.rank)
+	}
+	return m.Offer, err
 }
 
 func (l *link) attachParcel(ctx context.Context, token string) (_ *headrace.Remote, err error) {
@@ -189,9 +195,13 @@ func (r *relay) read(ctx context.Context, p piece) error {
 	if err != nil {
 		return err
 	}
-	result, err := remote.Read(ctx, r.layout.stores[p.store].region, []headrace.Span{{Local: p.offset, Remote: p.offset, Length: p.length}})
+	return r.source.read(ctx, remote, r.layout.stores[p.store].region, []headrace.Span{{Local: p.offset, Remote: p.offset, Length: p.length}})
+}
+
+func (l *link) read(ctx context.Context, remote *headrace.Remote, local *headrace.Region, spans []headrace.Span) error {
+	result, err := remote.Read(ctx, local, spans)
 	if err == nil {
-		r.source.connection.last.Store(&result)
+		l.connection.last.Store(&result)
 	}
 	return err
 }
