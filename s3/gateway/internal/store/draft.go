@@ -149,13 +149,17 @@ func (d *Draft) Commit(attributes Attributes) (Info, error) {
 		}
 		return at.ensure(name)
 	})
+	parent, _ := split(d.key)
+	if err != nil && made {
+		b.prune(parent)
+	}
 	if errors.Is(err, unix.ENOENT) {
 		return Info{}, noSuchBucket(b.name)
 	} else if err != nil {
 		return Info{}, explainPlace(d.key, err)
 	}
 	defer home.close()
-	if parent, _ := split(d.key); b.unsynced.Load() > 0 {
+	if b.unsynced.Load() > 0 {
 		err = b.syncPath(parent)
 	} else {
 		err = b.syncer.sync(int(home))

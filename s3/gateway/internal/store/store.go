@@ -314,16 +314,11 @@ func (b *Bucket) Remove() error {
 			return nil
 		})
 	})
-	for i := 0; i < len(hollow) && err == nil; i++ {
-		err = b.dir.removeHollow(hollow[i])
-	}
 	if err == nil {
-		if err = b.dir.removeTree(stateDir); err == nil || errors.Is(err, unix.ENOENT) {
-			err = b.store.root.rmdir(b.name)
-		}
+		err = b.dismantle(hollow)
 	}
 	switch {
-	case errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EEXIST):
+	case notEmpty(err):
 		return fault.BucketNotEmpty.Errorf("The bucket holds objects, or files that are not listed, such as links.")
 	case errors.Is(err, unix.EBUSY):
 		return fault.InvalidRequest.Errorf("The bucket is or holds a mount point.")
@@ -336,4 +331,22 @@ func (b *Bucket) Remove() error {
 	clear(b.uploads)
 	b.mu.Unlock()
 	return fsync(int(b.store.root))
+}
+
+func notEmpty(err error) bool { return errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EEXIST) }
+
+// dismantle tries the last step first, so that a bucket which may not be removed, such as a mount point, loses nothing.
+func (b *Bucket) dismantle(hollow []string) error {
+	if err := b.store.root.rmdir(b.name); !notEmpty(err) {
+		return err
+	}
+	for _, name := range hollow {
+		if err := b.dir.removeHollow(name); err != nil {
+			return err
+		}
+	}
+	if err := b.dir.removeTree(stateDir); err != nil && !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	return b.store.root.rmdir(b.name)
 }

@@ -124,6 +124,33 @@ func TestDraftTakesWritesOfAnyShape(t *testing.T) {
 	}
 }
 
+func TestFailedCommitLeavesNoFolders(t *testing.T) {
+	b, path := openBucket(t)
+	draft, err := b.NewDraft("a/b/key", 0, nil)
+	check(t, err)
+	defer draft.Close()
+	check(t, draft.dir.unlink(draft.name)) // so that the rename fails, as one into another mount does
+	if _, err := draft.Commit(Attributes{}); err == nil {
+		t.Fatal("the commit succeeded")
+	}
+	if _, err := os.Stat(filepath.Join(path, "a")); !os.IsNotExist(err) {
+		t.Errorf("its folders are still there (%v)", err)
+	}
+}
+
+func TestBucketThatCannotBeRemovedKeepsItsUploads(t *testing.T) {
+	b, path := openBucket(t)
+	_, err := b.CreateUpload(UploadInfo{Key: "key"})
+	check(t, err)
+	check(t, os.Rename(path, path+"2")) // so that rmdir fails, as it does for a mount point
+	if err := b.Remove(); err == nil {
+		t.Fatal("the bucket was removed")
+	}
+	if uploads, err := b.Uploads(); len(uploads) != 1 {
+		t.Errorf("it has %d uploads (%v)", len(uploads), err)
+	}
+}
+
 func FuzzRecord(f *testing.F) {
 	usual := record{1, 2, 5 << 30, Attributes{
 		MD5: make([]byte, 16), Checksum: checksum.Sum{Algorithm: checksum.CRC64NVME, Value: make([]byte, 8)},
