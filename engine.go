@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/headrace/headrace/internal/lobby"
 	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/transport/rdma"
 	"github.com/headrace/headrace/internal/transport/shm"
@@ -41,7 +42,7 @@ type Engine struct {
 	regions gate
 	close   func() error
 
-	lobby         lobby
+	lobby         *lobby.Lobby
 	arrivals      arrivals
 	exports       registry[wire.ID, *Export]
 	listeners     registry[string, *StreamListener]

@@ -1,17 +1,16 @@
 package headrace
 
 import (
-	"container/list"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/headrace/headrace/internal/lobby"
 	"github.com/headrace/headrace/internal/transport"
 	"github.com/headrace/headrace/internal/transport/shm"
 	"github.com/headrace/headrace/internal/wire"
@@ -40,7 +39,7 @@ func (e *Engine) listen() error {
 		return errors.Join(fmt.Errorf("advertise: %w", err), port.Close())
 	}
 	e.guessedAddress = e.config.Advertise == "" && port.Addr().(*net.TCPAddr).IP.IsUnspecified()
-	e.lobby.capacity, e.lobby.bySource = lobbyCapacity(), map[netip.Addr]*list.List{}
+	e.lobby = lobby.New()
 	// Without the socket peers are told that shared memory is unavailable.
 	if socket, err := shm.Listen(); err == nil {
 		e.socket = socket.Addr().String()
@@ -59,7 +58,7 @@ func (e *Engine) acceptFrom(listener net.Listener) {
 		for e.ctx.Err() == nil {
 			conn, err := listener.Accept()
 			if err == nil {
-				proved := e.lobby.enter(conn)
+				proved := e.lobby.Enter(conn)
 				if !e.tasks.spawn(func() { e.admit(conn, proved) }) {
 					_ = conn.Close()
 				}

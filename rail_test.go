@@ -1,9 +1,6 @@
 package headrace
 
 import (
-	"container/list"
-	"net"
-	"net/netip"
 	"testing"
 	"time"
 
@@ -37,23 +34,5 @@ func TestASlowRailIsMeasuredAgain(t *testing.T) {
 	slow.rateUntil = time.Now().Add(-time.Second)
 	if chosen, _ := p.choose(claim{bytes: 1 << 20}); chosen != slow {
 		t.Error("the slow rail gets no second chance")
-	}
-}
-
-func TestTheLobbyDropsFromTheBusiestAddress(t *testing.T) {
-	listener := ok(net.Listen("tcp", "127.0.0.1:0"))
-	defer listener.Close()
-	l := lobby{capacity: 3, bySource: map[netip.Addr]*list.List{}}
-	patient, other := net.Pipe() // it counts as an address of its own
-	defer other.Close()
-	l.enter(patient)
-	for range 10 {
-		defer ok(net.Dial("tcp", listener.Addr().String())).Close()
-		conn := ok(listener.Accept())
-		defer conn.Close()
-		l.enter(conn)
-	}
-	if err := patient.SetDeadline(time.Time{}); err != nil || l.count != 3 {
-		t.Errorf("the lobby holds %d, and the oldest of all got %v", l.count, err)
 	}
 }
