@@ -114,6 +114,7 @@ func (u *upstreamPull) download(ctx context.Context, selected *upstream.Selectio
 		return Result{}, err
 	}
 	defer d.Close(nil)
+	d.Spread = selected.Streams
 	return u.finish(ctx, d)
 }
 

@@ -2,6 +2,7 @@ package dirsink
 
 import (
 	"errors"
+	"math/big"
 	"sync"
 	"time"
 
@@ -43,27 +44,29 @@ func (b *hugeBudget) charge(took time.Duration) {
 	b.loss = max(b.loss+took-smallPagesTime, 0)
 }
 
-// hugePages belongs to one file.
+// hugePages belongs to one file, whose chunks come in any order.
 type hugePages struct {
 	mu   sync.Mutex
-	made int64 // up to here
+	made big.Int // a bit for each step
 	done bool
 }
 
 func (h *hugePages) prepare(fd int, offset, fileSize int64, budget *hugeBudget) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.done || offset < h.made {
+	step := int(offset / hugeStep)
+	start := int64(step) * hugeStep
+	end := min(start+hugeStep, fileSize/memory.HugePage*memory.HugePage)
+	if h.done || h.made.Bit(step) == 1 || end <= start {
 		return
 	}
-	start := offset / memory.HugePage * memory.HugePage
-	h.made = min(start+hugeStep, fileSize/memory.HugePage*memory.HugePage)
-	if h.done = h.made == start || budget.isSpent() || !fsys.IsTmpfs(fd); h.done {
+	h.made.SetBit(&h.made, step, 1)
+	if h.done = budget.isSpent() || !fsys.IsTmpfs(fd); h.done {
 		return
 	}
 	began := time.Now()
 	// Small pages will do, and the write reports a lack of space.
-	err := memory.MakeHuge(fd, memory.Range{Offset: start, Length: h.made - start})
+	err := memory.MakeHuge(fd, memory.Range{Offset: start, Length: end - start})
 	h.done = err != nil && !errors.Is(err, unix.EAGAIN)
 	budget.charge(time.Since(began))
 }

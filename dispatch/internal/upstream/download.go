@@ -26,10 +26,14 @@ const (
 // unknown is the hash of a chunk that has not been seen.
 var unknown manifest.Hash
 
-// A Download puts a selection in a sink. It goes in the order of the listing, so
-// that others can follow it.
+// A Download puts a selection in a sink. Unless it has a Spread it goes in the
+// order of the listing, so that others can follow it.
 type Download struct {
 	*Selection
+	// Spread, if it is set before Run, is how many files to fetch at once. Writes to
+	// one file take turns, so that is faster, but of no use to those who follow.
+	Spread int
+
 	Sink *dirsink.Sink
 	// Limit, if it is set before Run, paces what is fetched.
 	Limit    *rate.Limiter
@@ -57,6 +61,13 @@ type fileState struct {
 	hashes []manifest.Hash
 	// passed means that hashes were those of the checked file before any worker started.
 	passed bool
+	// sums has those of the chunks that this run has fetched, if the check is a Joiner.
+	sums  [][]byte
+	whole struct {
+		sync.Once
+		check Check
+		err   error
+	}
 
 	// Under Download.mu:
 	done     []bool
@@ -175,6 +186,15 @@ func (d *Download) newCheck(ctx context.Context, f *fileState) (Check, error) {
 	return f.NewCheck(ctx)
 }
 
+// wholeCheck returns the one check of a file that is downloaded.
+func (d *Download) wholeCheck(ctx context.Context, f *fileState) (Check, error) {
+	f.whole.Do(func() {
+		f.sums = make([][]byte, len(f.hashes))
+		f.whole.check, f.whole.err = d.newCheck(ctx, f)
+	})
+	return f.whole.check, f.whole.err
+}
+
 // A task is the chunks of one file from first up to end.
 type task struct {
 	*fileState
@@ -186,8 +206,13 @@ type task struct {
 func (d *Download) hand(ctx context.Context, group *errgroup.Group, tasks chan<- task) error {
 	checkers := make(chan struct{}, d.Streams)
 	left := manifest.Chunks(d.Listing.Bytes)
-	for _, f := range d.files {
-		if len(f.hashes) > 1 {
+	var open []task // for each file under way, what is left of it
+	for waiting := d.files; len(waiting)+len(open) > 0; {
+		for ; len(waiting) > 0 && len(open) < min(max(d.Spread, 1), d.Streams); waiting = waiting[1:] {
+			f := waiting[0]
+			if open = append(open, task{fileState: f}); len(f.hashes) <= 1 {
+				continue
+			}
 			select {
 			case checkers <- struct{}{}:
 			case <-ctx.Done():
@@ -198,17 +223,19 @@ func (d *Download) hand(ctx context.Context, group *errgroup.Group, tasks chan<-
 				return d.check(ctx, f)
 			})
 		}
-		for next := (task{fileState: f}); next.first < max(len(f.hashes), 1); next.first = max(next.end, 1) {
-			length := int(min(max(left/int64(2*d.Streams), minRange), maxRange))
-			if next.end = min(next.first+length, len(f.hashes)); d.WholeFiles {
-				next.end = len(f.hashes)
-			}
-			select {
-			case tasks <- next:
-				left -= int64(next.end - next.first)
-			case <-ctx.Done():
-				return ctx.Err()
-			}
+		next := open[0]
+		length := int(min(max(left/int64(2*d.Streams), minRange), maxRange))
+		if next.end = min(next.first+length, len(next.hashes)); d.WholeFiles {
+			next.end = len(next.hashes)
+		}
+		if open = open[1:]; next.end < len(next.hashes) {
+			open = append(open, task{fileState: next.fileState, first: next.end})
+		}
+		select {
+		case tasks <- next:
+			left -= int64(next.end - next.first)
+		case <-ctx.Done():
+			return ctx.Err()
 		}
 	}
 	return nil
@@ -296,6 +323,14 @@ func (w *worker) fetch(ctx context.Context, t task) error {
 			chunk.Hash, t.hashes[number] = hash, hash
 			w.ledger.note(t.fileState, uint64(number), hash)
 		}
+		if !t.passed {
+			check, err := w.wholeCheck(ctx, t.fileState)
+			if err != nil {
+				return err
+			} else if joiner, ok := check.(Joiner); ok {
+				t.sums[number] = joiner.SumOf(data)
+			}
+		}
 		if err := w.writer.Write(ctx, chunk, data); err != nil {
 			return err
 		}
@@ -338,7 +373,7 @@ func (d *Download) checkWhole(ctx context.Context, f *fileState) error {
 	if err := d.awaitChunk(ctx, f, 0); err != nil {
 		return err
 	}
-	check, err := d.newCheck(ctx, f)
+	check, err := d.wholeCheck(ctx, f)
 	if err != nil {
 		return err
 	} else if check == nil {
@@ -351,6 +386,10 @@ func (d *Download) checkWhole(ctx context.Context, f *fileState) error {
 			return err
 		}
 		chunk := f.chunk(number)
+		if sum := f.sums[number]; sum != nil {
+			check.(Joiner).Join(sum, int64(chunk.Length))
+			continue
+		}
 		if err := d.Sink.ReadBack(chunk, buffer[:chunk.Length]); err != nil {
 			return err
 		}

@@ -97,6 +97,14 @@ type Check interface {
 	Verify() error
 }
 
+// A Joiner is a Check that can be given the sum of a chunk in place of its bytes,
+// as a CRC can. That spares reading the file back.
+type Joiner interface {
+	// SumOf may be called by many goroutines at once.
+	SumOf(chunk []byte) []byte
+	Join(sum []byte, length int64)
+}
+
 // A Pulse shows that work goes on. A wait that has its own deadline counts as
 // work, and one for a hung disk does not. The zero value is ready for use.
 type Pulse struct{ beats, waits atomic.Int64 }
