@@ -1,6 +1,7 @@
 package headrace
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -116,6 +117,19 @@ func (r *Region) Hold() (release func(), err error) {
 	}
 	defer inside.leave()
 	return r.memory.Hold(), nil
+}
+
+// Use runs work that touches the region's memory by other means than the engine's.
+// Close ends work's context and waits for it to return, so work must not call
+// Close. If work fails after that, the error is ErrClosed.
+func (r *Region) Use(ctx context.Context, work func(context.Context) error) error {
+	return whileOpen(ctx, func(ctx context.Context) error {
+		err := work(ctx)
+		if cause := context.Cause(ctx); err != nil && errors.Is(cause, ErrClosed) {
+			return cause
+		}
+		return err
+	}, r)
 }
 
 // Size returns the region's length in bytes.

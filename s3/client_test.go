@@ -195,6 +195,37 @@ func TestAFailedUploadIsAborted(t *testing.T) {
 	wantError(t, upload(t.Context(), UploadOptions{}), fs.ErrPermission)
 }
 
+func TestClosingTheRegionStopsAGet(t *testing.T) {
+	r := overHTTP(t)
+	r.put("a", []byte("content"))
+	region := r.region(make([]byte, 7))
+	r.server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+		if request.Method == http.MethodGet {
+			_ = region.Close()
+		}
+		next.ServeHTTP(w, request)
+	})
+	_, err := r.Get(t.Context(), at("a"), region, GetOptions{})
+	if wantError(t, err, headrace.ErrClosed); !bytes.Equal(region.Bytes(), make([]byte, 7)) {
+		t.Error("the region was written after it was closed")
+	}
+}
+
+func TestClosingTheRegionAbortsAPut(t *testing.T) {
+	r := overHTTP(t)
+	region := r.region(noise(1, minPartSize+1))
+	r.server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+		if request.Method == http.MethodPost && request.URL.Query().Has("uploadId") {
+			_ = region.Close()
+			return
+		}
+		next.ServeHTTP(w, request)
+	})
+	_, err := r.Put(t.Context(), at("a"), region, PutOptions{})
+	wantError(t, err, headrace.ErrClosed)
+	r.wantObjects(nil)
+}
+
 func TestASilentServerTimesOut(t *testing.T) {
 	r := newRig(t, s3test.Gateway(t), Config{Transport: headrace.TCP, Timeout: 200 * time.Millisecond})
 	released := make(chan struct{})

@@ -24,8 +24,7 @@ type GetOptions struct {
 // object is checked against its checksum, if it has one.
 //
 // Once Get has returned, for whatever reason, nothing more is written to dst. If
-// it fails, the range's bytes there are undefined. To stop it, end ctx: closing
-// dst makes it fail, but only when it is done.
+// it fails, the range's bytes there are undefined. Closing dst stops it.
 func (c *Client) Get(ctx context.Context, l Location, dst *headrace.Region, opts GetOptions) (Result, error) {
 	result, err := c.get(ctx, l, dst, opts)
 	if err != nil {
@@ -61,7 +60,7 @@ func (c *Client) get(ctx context.Context, l Location, dst *headrace.Region, opts
 			result.Checksum = o.sum.Load().Algorithm.String()
 		}
 	}
-	err = into.whileOpen(ctx, func(ctx context.Context) (err error) {
+	err = dst.Use(ctx, func(ctx context.Context) (err error) {
 		result.Path, err = o.fill(ctx, into, wanted, check)
 		return err
 	})

@@ -48,7 +48,7 @@ type UploadOptions struct {
 // Put stores a region of host memory, GPU memory or files as an object, with a
 // checksum that the server checks. One larger than a part goes as a multipart
 // upload, which is aborted if it fails. The object appears whole or not at all.
-// Once Put has returned, nothing reads src.
+// Once Put has returned, nothing reads src. Closing src stops it.
 func (c *Client) Put(ctx context.Context, l Location, src *headrace.Region, opts PutOptions) (result Result, _ error) {
 	size := opts.Length
 	if size == 0 {
@@ -56,7 +56,7 @@ func (c *Client) Put(ctx context.Context, l Location, src *headrace.Region, opts
 	}
 	from, err := placeIn(src, opts.At, size)
 	if err == nil {
-		err = from.whileOpen(ctx, func(ctx context.Context) (err error) {
+		err = src.Use(ctx, func(ctx context.Context) (err error) {
 			result, err = (&upload{Client: c, Location: l, from: from}).run(ctx, size)
 			return err
 		})

@@ -25,23 +25,6 @@ func placeIn(region *headrace.Region, at, size int64) (place, error) {
 	return place{io.NewSectionReader(region, at, size), region, at}, nil
 }
 
-// whileOpen keeps the memory valid for work, which fails if the region is closed meanwhile.
-func (p place) whileOpen(ctx context.Context, work func(context.Context) error) error {
-	release, err := p.region.Hold()
-	if err != nil {
-		return err
-	}
-	defer release()
-	if err := work(ctx); err != nil {
-		return err
-	}
-	again, err := p.region.Hold()
-	if err == nil {
-		again()
-	}
-	return err
-}
-
 // span returns a part as memory that an adapter may reach, or reports that it is not.
 func (p place) span(part memory.Range) (_ span, ok bool) {
 	switch {
