@@ -162,6 +162,36 @@ func TestS3PullsAreChecked(t *testing.T) {
 	}
 }
 
+// A CRC is joined from the sums of the chunks that a run fetches, and must cover the others too.
+func TestS3ResumedPullsAreChecked(t *testing.T) {
+	const size = 5 * mib
+	server, tree := useGateway(t, nil), files{"a": random(1, size)}
+	push(t, tree.write(t), "m")
+	for fault, fetched := range map[byte]int64{0: size - 2*mib, 1: size - 2*mib + size} {
+		server.Stage(func(w http.ResponseWriter, r *http.Request, next http.Handler) {
+			switch ranged := r.Header.Get("Range"); {
+			case ranged == "":
+				next.ServeHTTP(w, r)
+			case strings.HasPrefix(ranged, "bytes=0-"):
+				s3test.Edited(w, r, next, func(_ http.Header, body []byte) []byte {
+					body[0] += fault
+					return body
+				})
+			default:
+				<-r.Context().Done()
+			}
+		})
+		dest := newDest(t)
+		r := startPull(t, nil, "s3://models/m/", dest, options{})
+		eventually(t, "the first range has arrived", func() bool { return r.Snapshot().DoneBytes == 2*mib })
+		r.cancel()
+		_, _ = r.wait()
+		server.Stage(nil)
+		want(t, "fetched", pull(t, "s3://models/m/", dest, options{}).FetchedBytes, fetched)
+		wantFiles(t, dest, tree)
+	}
+}
+
 func wantObjects(t *testing.T, server *s3test.Server, wanted files) {
 	t.Helper()
 	if got := server.Objects(t); !maps.Equal(got, wanted) {
