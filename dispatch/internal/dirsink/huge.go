@@ -3,6 +3,7 @@ package dirsink
 import (
 	"errors"
 	"math/big"
+	"runtime"
 	"sync"
 	"time"
 
@@ -24,6 +25,8 @@ const (
 	smallPagesTime = 4 * time.Millisecond
 	// maxHugeLoss is how far behind small pages a run of steps may fall.
 	maxHugeLoss = 20 * time.Millisecond
+	// waitDiscount lets a step that sleeps for long count too.
+	waitDiscount = 10
 )
 
 // A hugeBudget is shared by the files of a pull.
@@ -64,9 +67,25 @@ func (h *hugePages) prepare(fd int, offset, fileSize int64, budget *hugeBudget) 
 	if h.done = budget.isSpent() || !fsys.IsTmpfs(fd); h.done {
 		return
 	}
-	began := time.Now()
-	// Small pages will do, and the write reports a lack of space.
-	err := memory.MakeHuge(fd, memory.Range{Offset: start, Length: end - start})
-	h.done = err != nil && !errors.Is(err, unix.EAGAIN)
-	budget.charge(time.Since(began))
+	budget.charge(costOf(func() {
+		// Small pages will do, and the write reports a lack of space.
+		err := memory.MakeHuge(fd, memory.Range{Offset: start, Length: end - start})
+		h.done = err != nil && !errors.Is(err, unix.EAGAIN)
+	}))
+}
+
+// costOf returns the processor time that work takes. The clock would also count
+// the turns of other threads, which on busy cores are many times a cheap step.
+func costOf(work func()) time.Duration {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	began, used := time.Now(), threadTime()
+	work()
+	return max(threadTime()-used, time.Since(began)/waitDiscount)
+}
+
+func threadTime() time.Duration {
+	var t unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &t) // without it only waits count
+	return time.Duration(t.Nano())
 }
