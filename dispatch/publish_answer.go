@@ -92,7 +92,7 @@ func (c *coordinator) grant(ctx context.Context, r *reader) error {
 			return err
 		}
 		// A check that an update has overtaken says nothing, and the next version will do.
-		if err := c.check(ctx, r.Timeout); err == nil || c.holds(r) {
+		if held, err := c.consider(ctx, r, live.Question{Check: true}); held {
 			return err
 		}
 	}
@@ -115,12 +115,6 @@ func (c *coordinator) consider(ctx context.Context, r *reader, q live.Question) 
 		return false, nil
 	}
 	return true, cmp.Or(c.broken, err)
-}
-
-func (c *coordinator) holds(r *reader) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.holding[r]
 }
 
 func (c *coordinator) await(ctx context.Context, r *reader, began time.Time) error {

@@ -349,6 +349,25 @@ func TestALostRankIsNamedToAll(t *testing.T) {
 	wantError(t, all[3].update(t.Context(), m, 0), dispatch.ErrRankLost, words)
 }
 
+func TestARankThatIsLostDuringItsCheckIsNamed(t *testing.T) {
+	t.Parallel()
+	all, asked := newTrainer(t, 2, smallModel(1), byRows(2)), make(chan struct{})
+	all[1].opts.Check = func(ctx context.Context) error {
+		close(asked)
+		<-ctx.Done()
+		return nil
+	}
+	all.publish(t)
+	reader := overTCP(t)
+	opening := inBackground(t, func() error {
+		_, err := tryOpen(t, reader, all[0].Address(), dispatch.OpenOptions{})
+		return err
+	})
+	<-asked
+	check(t, all[1].Close())
+	wantError(t, opening(), dispatch.ErrRankLost, "rank 1 at "+all[1].engine.Addr())
+}
+
 func TestRanksPublishAgainAtTheSameAddress(t *testing.T) {
 	t.Parallel()
 	m := smallModel(1)
