@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Mapping
@@ -24,6 +25,22 @@ class Place(NamedTuple):
 
     start: tuple[int, ...]
     whole: tuple[int, ...]
+
+
+class _Cut(NamedTuple):
+    """Keeps chunk `number` of `chunks` along `dim`, in each of `splits` stretches."""
+
+    dim: int
+    splits: int
+    chunks: int
+    number: int
+
+
+class _Layout(NamedTuple):
+    """The shape of a rank's tensor, and for each part of that its index there and its place."""
+
+    shape: tuple[int, ...]
+    parts: list[tuple[tuple[slice, ...], Place]]
 
 
 class Local:
@@ -70,14 +87,10 @@ class Local:
         if (coordinate := mesh.get_coordinate()) is None:
             return
         try:
-            shape, parts = _layout(wrapper.shape, wrapper.placements, mesh.shape, tuple(coordinate))
+            shape, parts = _layout(tensor.shape, wrapper.shape, wrapper.placements, mesh.shape, tuple(coordinate))
         except InvalidError as error:
             raise InvalidError(f"DTensor {name!r} {error}") from None
-        if tensor.shape != shape:
-            if tensor.numel() or 0 not in shape:
-                raise InvalidError(
-                    f"DTensor {name!r} has {list(tensor.shape)} here, and its placements give {list(shape)}"
-                )
+        if tensor.shape != shape:  # both are empty
             tensor = tensor.detach().view(shape)
         self.wrappers[name] = wrapper
         for index, place in parts:
@@ -91,25 +104,50 @@ def is_dtensor(value: object) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _layout(
-    whole: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], coordinate: tuple[int, ...]
-) -> tuple[tuple[int, ...], list[tuple[tuple[slice, ...], Place]]]:
-    """Return the shape of a rank's tensor, and for each part of that its index there and its place.
-
-    Placements apply from left to right. A strided one takes its chunk of each of `split_factor` chunks.
-    """
-    held = [[range(length)] for length in whole]
-    for placement, count, number in zip(placements, mesh, coordinate, strict=True):
-        if placement.is_replicate():
-            continue
-        if type(placement).__name__ not in ("Shard", "_StridedShard"):
+    shape: tuple[int, ...],
+    whole: tuple[int, ...],
+    placements: tuple[Any, ...],
+    mesh: tuple[int, ...],
+    coordinate: tuple[int, ...],
+) -> _Layout:
+    """Return the reading of the placements that gives this rank a tensor of `shape`."""
+    cuts = []
+    for placement, chunks, number in zip(placements, mesh, coordinate, strict=True):
+        if type(placement).__name__ in ("Shard", "_StridedShard"):
+            cuts.append(_Cut(placement.dim, getattr(placement, "split_factor", 1), chunks, number))
+        elif not placement.is_replicate():
             raise InvalidError(f"has the placement {placement!r}; redistribute it to Shard or Replicate")
-        splits, before = getattr(placement, "split_factor", 1), held[placement.dim]
-        chunks = (_chunk(_chunk(before, splits, split), count, number) for split in range(splits))
-        held[placement.dim] = _joined(list(itertools.chain(*chunks)))
+    layouts = [_apply(order, whole) for order in _orders(cuts)]
+    fitting = [layout for layout in layouts if layout.shape == shape or (0 in layout.shape and 0 in shape)]
+    if not fitting:
+        raise InvalidError(f"has {list(shape)} here, and its placements give {list(layouts[0].shape)}")
+    if fitting[0] != fitting[-1] and 0 not in shape:
+        raise InvalidError("is cut so unevenly that its placements do not say which part is here; give it as a Shard")
+    return fitting[0]
+
+
+def _orders(cuts: list[_Cut]) -> list[list[_Cut]]:
+    """Placements apply from left to right. But FSDP2 makes its cut last, and calls it strided.
+
+    Where chunks are uneven, the two can leave a rank with different rows.
+    """
+    for at, cut in enumerate(cuts):
+        later = cuts[at + 1 :]
+        along = [other for other in later if other.dim == cut.dim]
+        if 1 < cut.splits == math.prod(other.chunks for other in along) and along[-1].splits == 1:
+            return [cuts, [*cuts[:at], *later, cut._replace(splits=1)]]
+    return [cuts]
+
+
+def _apply(cuts: list[_Cut], whole: tuple[int, ...]) -> _Layout:
+    held = [[range(length)] for length in whole]
+    for dim, splits, chunks, number in cuts:
+        kept = [_chunk(_chunk(held[dim], splits, split), chunks, number) for split in range(splits)]
+        held[dim] = _joined(list(itertools.chain(*kept)))
     parts = []
     for corner in itertools.product(*(_with_slices(ranges or [range(0)]) for ranges in held)):
         parts.append((tuple(here for here, _ in corner), Place(tuple(start for _, start in corner), tuple(whole))))
-    return tuple(sum(map(len, ranges)) for ranges in held), parts
+    return _Layout(tuple(sum(map(len, ranges)) for ranges in held), parts)
 
 
 def _chunk(ranges: _Ranges, count: int, number: int) -> _Ranges:

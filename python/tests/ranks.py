@@ -1,18 +1,22 @@
-"""What test_sharding.py has four ranks do under torchrun. Starting them takes most of the time, so it is one run."""
+"""What test_sharding.py has four ranks do under torchrun."""
 
 import itertools
 import os
 import runpy
+import socket
 from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # here, or each rank's first optimizer would import it
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.multiprocessing.spawn import start_processes
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import headrace
 from tensors import assert_same
@@ -70,26 +74,60 @@ def fsdp_over_tensor_parallel(mesh):
         dist.barrier()
 
 
-def a_rank_dies():
-    rank = dist.get_rank()
-    with headrace.Group.from_env() as group:
-        publication = headrace.publish({f"stage{rank}": torch.ones(4)}, group=group, **LOCAL)
+def stages_meet_through_a_group():
+    with (
+        headrace.Group.from_env() as group,
+        headrace.publish({f"stage{group.rank}": torch.ones(4)}, group=group, **LOCAL) as publication,
+    ):
         assert len(headrace.load(publication.address)) == 4
         dist.barrier()
+
+
+def a_rank_dies():
+    """torchrun would end the job, so these are ranks of our own. They must fork before Headrace is used."""
+
+    def run(rank):
+        publication = headrace.publish({f"stage{rank}": torch.ones(4)}, group=headrace.Ranks(rank, 3, address), **LOCAL)
+        if rank == 2:
+            os._exit(0)
+        with publication, pytest.raises(headrace.PeerError, match="rank 2 at"), publication.update():
+            pass
+        print("a rank is missed", flush=True)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    start_processes(run, nprocs=3, start_method="fork")
+
+
+def fsdp_cuts_uneven_shards_its_own_way(ranks):
+    """It takes 8 ranks to differ from distribute_tensor. They need not talk, so a process plays several."""
+    whole = torch.arange(25.0).view(25, 1)
+    with headrace.publish({"weight": whole}, **LOCAL) as publication:
+        for rank in ranks:
+            dist.init_process_group("fake", rank=rank, world_size=8, store=FakeStore())
+            dp, tp = f"dp{rank}", f"tp{rank}"  # or torch's caches would take it for the last rank's mesh
+            mesh = init_device_mesh("cpu", (4, 2), mesh_dim_names=(dp, tp))
+            layer = torch.nn.Linear(1, 25, bias=False)
+            layer.weight.data = whole.clone()
+            fully_shard(parallelize_module(layer, mesh[tp], ColwiseParallel(), src_data_rank=None), mesh=mesh[dp])
+            here = layer.weight.detach().to_local()
+            want = here.clone()
+            here.fill_(-1)
+            headrace.load_into(layer, publication.address)
+            assert torch.equal(here, want)
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    number = int(os.environ["RANK"])
+    if number == 0:
+        a_rank_dies()
+    dist.init_process_group("gloo")
+    example["main"]()
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    every_placement_is_read_with_every_other(grid)
+    fsdp_over_tensor_parallel(grid)
+    stages_meet_through_a_group()
     dist.destroy_process_group()
-    with publication.update():  # after which no rank is within a call of gloo's
-        pass
-    if rank == 3:
-        print("all is well", flush=True)
-        os._exit(0)
-    with pytest.raises(headrace.PeerError, match="rank 3 at"), publication.update():
-        pass
+    fsdp_cuts_uneven_shards_its_own_way([number, number + 4])
     print("all is well", flush=True)
-
-
-dist.init_process_group("gloo")
-example["main"]()
-grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-every_placement_is_read_with_every_other(grid)
-fsdp_over_tensor_parallel(grid)
-a_rank_dies()

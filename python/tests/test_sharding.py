@@ -1,5 +1,4 @@
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,12 +12,22 @@ from tensors import assert_same, noise
 LOCAL = {"listen": "127.0.0.1:0"}
 
 
-def test_dtensors_under_torchrun():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    output = subprocess.check_output([*torchrun, *meeting, ROOT / "python/tests/ranks.py"], text=True, timeout=280)
+@pytest.fixture(autouse=True)
+def _patience(monkeypatch):
+    """The test's timeout is the only limit."""
+    monkeypatch.setenv("HEADRACE_TIMEOUT", "600")
+
+
+def test_dtensors_under_torchrun(command):
+    """Imports cost more than all that the ranks do, so they fork from one. torchrun itself has threads, and cannot."""
+    torchrun = "import multiprocessing as m, torch.distributed.run as r; m.set_forkserver_preload(['ranks']); r.main()"
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    program = ROOT / "python/tests/ranks.py"
+    words = [*meeting, "--nproc-per-node=4", "--start-method=forkserver", "--run-path", program]
+    output = command(sys.executable, "-c", torchrun, *words, cwd=program.parent).finish()
     assert output.count("the trainer's logits") == 4
     assert output.count("all is well") == 4
+    assert output.count("a rank is missed") == 2
 
 
 @pytest.fixture
