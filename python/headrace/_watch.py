@@ -121,13 +121,20 @@ class _Tally:
 
 @functools.cache
 def _hook_optimizers() -> None:
+    """The hook stays for good. Taking it out would fail a step that another thread is starting."""
     register_optimizer_step_pre_hook(_count_step)
 
 
-def _count_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    for group in optimizer.param_groups if _Tally.in_use else ():
+def _count_step(optimizer: torch.optim.Optimizer, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+    # The compiler would trace the loop and count nothing. Its steps raise the tensors' versions.
+    if torch.compiler.is_compiling() or not _Tally.in_use:
+        return
+    has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))  # which has yet to make the gradients
+    for group in optimizer.param_groups:
         for parameter in group["params"]:
+            if parameter.grad is None and not (has_closure and parameter.requires_grad):
+                continue
             tensor = _inner(parameter) if is_dtensor(parameter) else parameter
             with contextlib.suppress(RuntimeError):  # one that has no storage is not published
-                if parameter.grad is not None and isinstance(tally := tensor.untyped_storage().resize_, _Tally):
+                if isinstance(tally := tensor.untyped_storage().resize_, _Tally):
                     tally.steps += 1

@@ -1,5 +1,6 @@
 import copy
 import gc
+import io
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -59,6 +60,8 @@ def test_tensors_with_gaps_are_served_as_committed():
 
 
 def test_a_published_model_can_be_copied_and_others_trained(model, publication):
+    torch.save(model, saved := io.BytesIO())
+    assert_same(torch.load(io.BytesIO(saved.getvalue()), weights_only=False).state_dict(), model.state_dict())
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         other(torch.randn(4, 8)).sum().backward()
         torch.optim.SGD(other.parameters()).step()
@@ -77,6 +80,19 @@ def test_a_forward_pass_leaves_the_version_alone(model, publication):
 def test_a_step_outside_an_update_is_refused(model, publication, kind):
     model(torch.randn(4, 8)).sum().backward()
     torch.optim.AdamW(model.parameters(), **kind).step()
+    with pytest.raises(headrace.ChangedError, match=r"written to '0\.weight' outside an update"):
+        headrace.load(publication.address)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_step_whose_closure_makes_the_gradients(model, publication, by_name):
+    def closure():
+        model(torch.randn(4, 8)).sum().backward()
+
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer.step()  # with no gradients, it writes nothing
+    headrace.load(publication.address)
+    optimizer.step(closure=closure) if by_name else optimizer.step(closure)
     with pytest.raises(headrace.ChangedError, match=r"written to '0\.weight' outside an update"):
         headrace.load(publication.address)
 
