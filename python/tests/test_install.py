@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import venv
+import zipfile
 
 from support import ROOT
 
@@ -20,6 +21,8 @@ def test_a_wheel_from_git_installs_without_go_torch_or_numpy(tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-build-isolation", f"git+file://{clone}"], cwd=tmp_path, check=True)
     (wheel,) = tmp_path.glob("headrace-*-py3-none-linux_*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {"headrace/headrace.h", "headrace/headrace_group.h"} <= set(archive.namelist())
 
     venv.create(bare, symlinks=True)
     options = {"env": os.environ | {"PATH": str(bare / "bin"), "LD_LIBRARY_PATH": ""}, "text": True}
