@@ -14,6 +14,7 @@ import (
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/dispatch"
+	"github.com/headrace/headrace/internal/setting"
 	"github.com/headrace/headrace/safetensors"
 )
 
@@ -56,7 +57,18 @@ func headrace_open(h handle, text *C.const_char, options *C.const_open_options, 
 	if timeout != 0 {
 		settings["timeout"] = timeout.String()
 	}
-	home, err := lodge(h, settings)
+	direct, err := variable("direct", setting.Switch)
+	if err != nil {
+		return fail(err)
+	}
+	direct = direct || bool(options.direct)
+	var home lodging
+	// Only a publisher has versions to want, and its readers do not relay.
+	if h == 0 && source.IsPeer() && !direct && options.want.at_least == 0 && options.want.exactly == 0 {
+		home, err = lodgeRelay(settings)
+	} else {
+		home, err = lodge(h, settings)
+	}
 	if err != nil {
 		return fail(err)
 	}
@@ -64,6 +76,7 @@ func headrace_open(h handle, text *C.const_char, options *C.const_open_options, 
 		Filter: dispatch.Filter{Include: texts(unsafe.Pointer(options.include)), Exclude: texts(unsafe.Pointer(options.exclude))},
 		Expect: C.GoString(options.expect), Want: wantOf(options.want), FollowLinks: bool(options.follow_links),
 		Wait: duration(options.want.wait), Timeout: cmp.Or(timeout, home.config.Timeout), Logger: home.config.Logger,
+		Direct: direct, Rate: int64(options.rate),
 	}
 	start(op, func(ctx context.Context, out *result) error {
 		opened, err := dispatch.Open(ctx, home.Engine, source, opts)

@@ -208,12 +208,16 @@ typedef struct {
 	const char *expect;
 	headrace_want want;
 	double timeout; /* seconds without progress, in place of the engine's; one that is given keeps its own for transfers */
+	int64_t rate;   /* the most bytes a second to fetch from a server, and again to relay */
 	bool follow_links;
+	bool direct; /* neither fetch from other readers of a server nor relay to them; HEADRACE_DIRECT says so too */
 } headrace_open_options;
 
 /*
  * result.object is a checkpoint, which no other object owns. If engine is 0 it has one of
- * its own. A publisher's updates wait, for a time, until it is released or closed.
+ * its own. For a peer, unless it is direct or wants a version, that listens in order to relay:
+ * at the setting "listen", or HEADRACE_LISTEN, or a free port. It does without one that is taken.
+ * A publisher's updates wait, for a time, until it is released or closed.
  */
 headrace_error *headrace_open(headrace_handle engine, const char *source, const headrace_open_options *options, headrace_handle *op);
 

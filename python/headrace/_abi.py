@@ -65,7 +65,9 @@ class OpenOptions(Structure):
         ("expect", c_char_p),
         ("want", Want),
         ("timeout", c_double),
+        ("rate", c_int64),
         ("follow_links", c_bool),
+        ("direct", c_bool),
     )
 
 

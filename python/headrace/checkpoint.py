@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import weakref
@@ -88,6 +89,8 @@ class Options(Wanted, total=False):
     expect: str | None
     follow_links: bool
     timeout: float | None
+    direct: bool
+    rate: float | None
 
 
 def _want(version: int | None = None, min_version: int | None = None, wait: float = 0) -> Want:
@@ -112,14 +115,19 @@ class Checkpoint(_calls.Object):
         expect: str | None = None,
         follow_links: bool = False,
         timeout: float | None = None,
+        direct: bool = False,
+        rate: float | None = None,
     ) -> None:
         if timeout is not None and not timeout > 0:
             raise InvalidError(f"the timeout must be more than 0 seconds, not {timeout}")
+        if rate is not None and not 1 <= rate < math.inf:
+            raise InvalidError(f"the rate must be 1 or more bytes a second, or None for no limit, not {rate}")
         if isinstance(source, os.PathLike):  # never a host
             source = os.path.abspath(source)
         globs = [texts([given] if isinstance(given, str) else given) for given in (include, exclude)]
         want = _want(version, min_version, wait)
-        options = OpenOptions(_events.settings(), *globs, text(expect or ""), want, timeout or 0, follow_links)
+        options = OpenOptions(_events.settings(), *globs, text(expect or ""), want, timeout or 0)
+        options.rate, options.follow_links, options.direct = int64(int(rate or 0)), follow_links, direct
         super().__init__(
             _calls.run(_calls.made_object, lib.open, engine._handle if engine else 0, text(source), options), engine
         )

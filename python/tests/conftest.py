@@ -14,6 +14,7 @@ from support import COMMAND
 for name in [name for name in os.environ if name.startswith("HEADRACE_") and not name.startswith("HEADRACE_TEST_")]:
     del os.environ[name]
 os.environ |= {"HEADRACE_KEY": secrets.token_hex(20), "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ["HEADRACE_LISTEN"] = "127.0.0.1:0"  # where loads and pulls relay
 
 
 class Child(subprocess.Popen):
