@@ -57,18 +57,34 @@ func (env environment) launch() (l launch, found bool) {
 		job := env.name("ompi", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 		return mpi("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", job), true
 	case get("PMI_RANK") != "" && (get("MPI_LOCALNRANKS") != "" || get("SLURM_STEP_ID") == ""):
-		job := env.name("mpich", "SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "MASTER_PORT")
-		if get("MPI_LOCALNRANKS") == get("PMI_SIZE") { // Hydra has no name for a job, but one proxy on each host
-			job = fmt.Sprint("mpich/", proxyOf(get("PMI_FD")))
+		// Hydra has no name for a job, but one proxy on each host, which all report to one address.
+		job, proxy := env.name("mpich", "SLURM_JOB_ID", "SLURM_STEP_ID", "PBS_JOBID", "MASTER_PORT"), proxyOf(get("PMI_FD"))
+		if get("MPI_LOCALNRANKS") == get("PMI_SIZE") {
+			job = fmt.Sprint("mpich/", proxy)
+		} else if address := optionOf(proxy, "--control-port"); address != "" {
+			job = "mpich/" + address
 		}
 		return mpi("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", job), true
 	case get("SLURM_STEP_ID") != "": // a batch script has SLURM_PROCID too, but is no rank
-		return launch{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", firstHost(get("SLURM_STEP_NODELIST")), env.name("slurm", "SLURM_JOB_ID", "SLURM_STEP_ID")}, true
+		host := firstHost(get("SLURM_STEP_NODELIST"))
+		// The list is sorted, even where the tasks are placed in another order.
+		if host != get("SLURM_STEP_NODELIST") && (get("SLURM_DISTRIBUTION") == "arbitrary" || get("SLURM_HET_SIZE") != "") {
+			host = ""
+		}
+		return launch{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", host, env.name("slurm", "SLURM_JOB_ID", "SLURM_STEP_ID")}, true
 	case get("JOB_COMPLETION_INDEX") != "":
 		job, host := env.firstPod()
 		return launch{"JOB_COMPLETION_INDEX", "WORLD_SIZE", host, "kubernetes/" + job}, true
 	}
 	return l, false
+}
+
+// optionOf returns what follows an option on a process's command line, if that can be read.
+func optionOf(process int, option string) string {
+	line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", process))
+	_, rest, _ := strings.Cut(string(line), "\x00"+option+"\x00")
+	value, _, _ := strings.Cut(rest, "\x00")
+	return value
 }
 
 // name is empty if none of the variables is set.

@@ -12,6 +12,7 @@ import pytest
 from support import ROOT, need
 
 RANKS = Path(__file__).with_name("group_ranks.py")
+IN_ONE_ALLOCATION = ["-genv", "MASTER_ADDR", "127.0.0.1", "-genv", "PBS_JOBID", "7"]
 
 
 def check_done(output, size):
@@ -30,6 +31,7 @@ def test_torchrun_beside_gloo(command, device, monkeypatch):
     [
         ("mpirun.openmpi", ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--host", "localhost"]),
         ("mpirun.mpich", ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]),
+        ("mpirun.mpich", ["-launcher", "fork", "-hosts", "127.0.0.1,127.0.0.2", "-iface", "lo", *IN_ONE_ALLOCATION]),
     ],
 )
 def test_two_jobs_under_mpirun(command, tmp_path, program, options):
