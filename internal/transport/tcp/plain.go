@@ -40,7 +40,8 @@ type plainLane struct {
 	// map it anyway, or on a network that the owner trusts.
 	lendsMemory bool
 	// The caller's own memory may be freed and hold anything by then. So that is
-	// lent only to those who could read the whole process anyway.
+	// lent only to this user's processes on this host. On a trusted network such a
+	// process may be a forwarder, since plain text then proves nothing of the reader.
 	lendsPages bool
 
 	// The system call under way. step is bound once so that calls do not allocate.
@@ -61,7 +62,7 @@ func newPlainLane(pipe *transport.Pipe, role transport.Role, trusted bool) (*pla
 		return nil, err
 	}
 	l := &plainLane{pipe: pipe, raw: raw, lendsFiles: role == transport.Owner}
-	l.lendsPages = l.lendsFiles && staysOnHost(conn) && peerIsThisUser(conn)
+	l.lendsPages = l.lendsFiles && !trusted && staysOnHost(conn) && peerIsThisUser(conn)
 	l.lendsMemory = l.lendsPages || l.lendsFiles && trusted
 	l.call.step = l.step
 	return l, nil

@@ -52,6 +52,7 @@ func TestWhoIsLentMemory(t *testing.T) {
 	}{
 		{"this user", "127.0.0.1:0", os.Geteuid(), transport.Owner, false, true},
 		{"this user over IPv6", "[::1]:0", os.Geteuid(), transport.Owner, false, true},
+		{"this user, who may forward to a trusted network", "127.0.0.1:0", os.Geteuid(), transport.Owner, true, true},
 		{"the owner of a write", "127.0.0.1:0", os.Geteuid(), transport.Requester, true, false},
 		{"another user", "127.0.0.1:0", stranger, transport.Owner, false, false},
 		{"another user on a trusted network", "127.0.0.1:0", stranger, transport.Owner, true, true},
@@ -62,7 +63,7 @@ func TestWhoIsLentMemory(t *testing.T) {
 			}
 			accepted, _ := connect(t, c.address, c.uid)
 			lane, err := newPlainLane(transport.NewPipe(accepted), c.role, c.trusted)
-			if err != nil || lane.lendsMemory != c.want || lane.lendsPages != (c.want && c.uid != stranger) {
+			if err != nil || lane.lendsMemory != c.want || lane.lendsPages != (c.want && !c.trusted) {
 				t.Errorf("got %+v, %v", lane, err)
 			}
 		})
