@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import numbers
 import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from . import _calls, _events, _memory
@@ -59,28 +61,29 @@ class Group(_calls.Object):
         address: str,
         *,
         job: str = "",
-        timeout: float | None = None,
+        timeout: float | timedelta | None = None,
         connect: bool = True,
         **settings: Any,
     ) -> None:
         self._start(Place(int64(rank), int64(size), text(address), text(job)), timeout, connect, settings)
 
     @classmethod
-    def from_env(cls, *, timeout: float | None = None, connect: bool = True, **settings: Any) -> Self:
+    def from_env(cls, *, timeout: float | timedelta | None = None, connect: bool = True, **settings: Any) -> Self:
         """Join the ranks that torchrun, Slurm, Open MPI, MPICH or a Kubernetes indexed Job has started."""
         group = cls.__new__(cls)
         group._start(None, timeout, connect, settings)
         return group
 
-    def _start(self, place: Place | None, timeout: float | None, connect: bool, settings: dict[str, Any]) -> None:
-        if timeout is not None and not timeout > 0:
-            raise InvalidError(f"the timeout must be above 0, not {timeout}")
+    def _start(
+        self, place: Place | None, timeout: float | timedelta | None, connect: bool, settings: dict[str, Any]
+    ) -> None:
+        seconds = 0 if timeout is None else _seconds("timeout", timeout)
         if (silence := settings.pop("engine_timeout", None)) is not None:
-            settings["timeout"] = f"{silence:f}"
+            settings["timeout"] = f"{_seconds('engine_timeout', silence):f}"
         if isinstance(devices := settings.get("rdma_devices"), list | tuple):
             settings["rdma_devices"] = ",".join(devices)
         handle, engine = Handle(), Handle()
-        function("new")(place, timeout or 0, _events.settings(**settings), handle, engine)
+        function("new")(place, seconds, _events.settings(**settings), handle, engine)
         super().__init__(handle.value)
         self.engine: Engine = _GroupEngine(engine.value)
         """The group's own, which is closed with it."""
@@ -249,6 +252,14 @@ class _GroupEngine(Engine):
     def close(self) -> None:
         _calls.close(self._handle)
         self._loans.clear()
+
+
+def _seconds(name: str, length: object) -> float:
+    """torch.distributed takes a timedelta, so its users have one at hand."""
+    seconds = length.total_seconds() if isinstance(length, timedelta) else length
+    if not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
+        raise InvalidError(f"{name} must be a number of seconds or a timedelta, above 0, not {length!r}")
+    return float(seconds)
 
 
 def _reason(error: BaseException) -> bytes:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -177,7 +178,9 @@ def test_ctrl_c_ends_a_collective_everywhere(ranks):
 
 
 def test_joining_fails_clearly(new_rank, monkeypatch):
-    check_blamed(each([new_rank(1, timeout=0.01)], headrace.Group.update), RankLateError, 0)
+    check_blamed(each([new_rank(1, timeout=timedelta(milliseconds=10))], headrace.Group.update), RankLateError, 0)
+    with pytest.raises(headrace.InvalidError, match="engine_timeout must be a number of seconds"):
+        new_rank(0, engine_timeout="5s")
     with pytest.raises(headrace.InvalidError, match="not connected"):
         new_rank(0).barrier()
     with pytest.raises(headrace.InvalidError, match="no rank 3"):
