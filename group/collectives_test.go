@@ -297,6 +297,7 @@ func TestFourRanksOverRDMA(t *testing.T) {
 	config.Engine.Transport, config.Engine.RDMADevices = headrace.RDMA, []string{"rxe0"}
 	all := join(t, config)
 	all.checkBroadcast(t, onHeap, 1, 100, minPiece+minPiece/2)
+	all.checkAllGather(t, onHeap, 10, false)
 	all.checkAllGather(t, onHeap, maxParcelled/2, false)
 	all.checkRing(t, onHeap, 100_000)
 	for _, g := range all {

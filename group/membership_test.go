@@ -221,13 +221,16 @@ func TestSlowRankIsNotDead(t *testing.T) {
 
 func TestMeetingMismatches(t *testing.T) {
 	t.Parallel()
-	config := newConfig(3)
+	config, other := newConfig(3), newConfig(3)
 	larger := config
 	larger.Size = 4
-	blamed(t, 0, ErrMismatch, ranks{newRank(t, larger, 0), newRank(t, config, 1), newRank(t, config, 2)}.connect(t)...)
-
-	config = newConfig(3)
-	blamed(t, 1, ErrMismatch, ranks{newRank(t, config, 0), newRank(t, config, 1), newRank(t, config, 1)}.connect(t)...)
+	// Both meetings linger, so they run together.
+	errs := ranks{
+		newRank(t, larger, 0), newRank(t, config, 1), newRank(t, config, 2),
+		newRank(t, other, 0), newRank(t, other, 1), newRank(t, other, 1),
+	}.connect(t)
+	blamed(t, 0, ErrMismatch, errs[:3]...)
+	blamed(t, 1, ErrMismatch, errs[3:]...)
 
 	all := newRanks(t, newConfig(3))
 	for rank, g := range all {
