@@ -115,7 +115,8 @@ func (c *Client) lend(ctx context.Context, region *memory.Region, rights headrac
 	if errors.Is(err, ErrInvalidToken) || errors.Is(err, ErrTransferFailed) {
 		broken = append(broken, c.rails.takeIdle()...)
 	}
-	c.life.spawn(func() { c.hangUp(broken...) })
+	c.cut(broken) // now, since a later loan may get the same key, and a late write must not meet it
+	c.life.spawn(func() { c.disconnect(broken) })
 	return err
 }
 

@@ -141,12 +141,25 @@ func (c *Client) probe(ctx context.Context, l *link) error {
 }
 
 func (c *Client) hangUp(links ...*link) {
+	c.cut(links)
+	c.disconnect(links)
+}
+
+// cut ends the server's access.
+func (c *Client) cut(links []*link) {
+	for _, l := range links {
+		c.warnOfLeak(l.qp.Close())
+	}
+}
+
+// disconnect tells the server.
+func (c *Client) disconnect(links []*link) {
 	ctx, cancel := context.WithTimeout(context.Background(), farewellPatience)
 	defer cancel()
 	var farewells sync.WaitGroup
 	defer farewells.Wait()
 	for _, l := range links {
-		if c.warnOfLeak(l.qp.Close()); l.session != [16]byte{} {
+		if l.session != [16]byte{} {
 			farewells.Go(func() {
 				_, _ = c.control(ctx, pathDisconnect, http.Header{headerSession: {hex.EncodeToString(l.session[:])}})
 			})
