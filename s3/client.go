@@ -23,7 +23,6 @@ import (
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
-	v4 "github.com/aws/aws-sdk-go-v2/aws/signer/v4"
 	awsconfig "github.com/aws/aws-sdk-go-v2/config"
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/smithy-go/logging"
@@ -79,7 +78,7 @@ type Client struct {
 	web     *watcher
 	api     *sdk.Client
 	options sdk.Options
-	signer  *v4.Signer
+	signer  *signer
 	// maxAttempts is 0 unless the user has set it.
 	maxAttempts int
 
@@ -103,7 +102,7 @@ func New(ctx context.Context, config Config) (*Client, error) {
 	}
 	c := &Client{config: config, maxAttempts: settings.RetryMaxAttempts, streams: semaphore.NewWeighted(int64(config.Streams))}
 	c.web = newWatcher(settings.HTTPClient, config)
-	c.signer = v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
+	c.signer = newSigner()
 	c.api = sdk.NewFromConfig(settings, func(o *sdk.Options) {
 		o.Region = cmp.Or(strings.TrimSpace(o.Region), "us-east-1") // a bucket elsewhere says so
 		if o.BaseEndpoint != nil {
@@ -111,6 +110,7 @@ func New(ctx context.Context, config Config) (*Client, error) {
 			o.UsePathStyle = !strings.EqualFold(strings.TrimSpace(os.Getenv("AWS_S3_ADDRESSING_STYLE")), "virtual")
 		}
 		o.HTTPClient, o.Logger, o.DisableS3ExpressSessionAuth = apiDoer{c}, logging.Nop{}, new(true)
+		o.HTTPSignerV4, o.DisableClockSkewCorrection = c.signer, true
 		o.Retryer, o.RetryMaxAttempts = aws.NopRetryer{}, 0 // persist repeats every kind of request
 	})
 	c.options = c.api.Options()

@@ -10,8 +10,10 @@ import (
 	"io/fs"
 	"net"
 	"net/http"
+	"time"
 
 	"github.com/aws/smithy-go"
+	smithyhttp "github.com/aws/smithy-go/transport/http"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/s3/rdma"
@@ -34,8 +36,11 @@ type Error struct {
 	// Code is S3's, such as NoSuchKey. The answer to a HEAD has none.
 	Code, Message string
 
-	region string // the bucket's, if the server names it
+	region string    // the bucket's, if the server names it
+	date   time.Time // by the server's clock
 }
+
+func (e *Error) isExpiry() bool { return e.Code == "ExpiredToken" || e.Code == "TokenRefreshRequired" }
 
 func (e *Error) Error() string {
 	text := fmt.Sprintf("the server answers %d %s", e.Status, http.StatusText(e.Status))
@@ -69,6 +74,7 @@ func refusal(r *http.Response) *Error {
 	var said struct{ Code, Message, Region string }
 	_ = xml.Unmarshal(body, &said) // the status says enough
 	e := &Error{Status: r.StatusCode, Code: said.Code, Message: said.Message, region: r.Header.Get("X-Amz-Bucket-Region")}
+	e.date, _ = http.ParseTime(r.Header.Get("Date")) // the zero time if there is none
 	if e.region == "" {
 		e.region = said.Region
 	}
@@ -83,6 +89,8 @@ func plain(err error) error {
 		return refused
 	} else if broken, ok := errors.AsType[*linkError](err); ok {
 		return broken
+	} else if unsent, ok := errors.AsType[*smithyhttp.RequestSendError](err); ok {
+		return unsent.Err
 	} else if late, ok := errors.AsType[smithy.APIError](err); ok { // in the body of a 200
 		return &Error{Status: http.StatusOK, Code: late.ErrorCode(), Message: late.ErrorMessage()}
 	}

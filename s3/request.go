@@ -78,21 +78,31 @@ func (b *bucket) inRegion(o *sdk.Options) { o.Region = b.region }
 
 // persist makes attempts until one succeeds, for as long as another could.
 func (c *Client) persist(ctx context.Context, name string, attempt func(*bucket) error) error {
-	began, pause, moves := time.Now(), firstPause, 0
+	began, pause := time.Now(), firstPause
+	var moved, corrected, renewed bool // each remedy is tried once
 	for attempts := 1; ; attempts++ {
 		b, err := c.bucket(ctx, name)
 		if err != nil {
 			return err
 		}
+		skew := c.signer.skew.Load()
 		if err = plain(attempt(b)); err == nil || ctx.Err() != nil {
 			return err
 		}
-		if refused, ok := errors.AsType[*Error](err); ok && refused.region != "" && refused.region != b.region && refused.Status <= http.StatusBadRequest && moves == 0 {
+		switch refused, ok := errors.AsType[*Error](err); {
+		case !ok:
+		case !moved && refused.region != "" && refused.region != b.region && refused.Status <= http.StatusBadRequest:
 			if b, err = c.locate(ctx, name, refused.region); err != nil {
 				return refused
 			}
 			c.buckets.Store(name, b)
-			moves++
+			moved = true
+			continue
+		case !corrected && c.signer.correct(refused, skew):
+			corrected = true
+			continue
+		case !renewed && c.renew(refused):
+			renewed = true
 			continue
 		}
 		patience, least := c.config.Wait, minAttempts
@@ -102,7 +112,7 @@ func (c *Client) persist(ctx context.Context, name string, attempt func(*bucket)
 		if isAbsent(err) || errors.Is(err, headrace.ErrTimeout) {
 			least = 1
 		}
-		if !isTransient(err) || attempts == c.maxAttempts || attempts >= least && time.Since(began) >= patience {
+		if !isTransient(err) || c.maxAttempts > 0 && attempts >= c.maxAttempts || attempts >= least && time.Since(began) >= patience {
 			return err
 		}
 		c.config.Logger.Debug("repeating an S3 request", "reason", err.Error())
@@ -162,18 +172,6 @@ func (c *Client) sendRaw(ctx context.Context, b *bucket, r request) (*http.Respo
 	}
 	out.Header.Set("User-Agent", "headrace")
 	return c.web.do(out)
-}
-
-func (c *Client) credentials(ctx context.Context) (aws.Credentials, error) {
-	ctx, cancel := context.WithTimeout(ctx, c.config.Timeout)
-	defer cancel()
-	user, err := c.options.Credentials.Retrieve(ctx)
-	if err != nil {
-		// The text alone: the failure of a provider's own request must not pass for that of S3.
-		return user, fmt.Errorf("no AWS credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, "+
-			"or for a public bucket AWS_NO_SIGN_REQUEST=true (%s)", err.Error())
-	}
-	return user, nil
 }
 
 // call is persist for an operation of the SDK.

@@ -95,6 +95,8 @@ func TestPlainHTTPStaysOnTheHost(t *testing.T) {
 		}
 		if err := w.permit(t.Context(), &http.Request{URL: &url.URL{Scheme: c.scheme, Host: c.host}}); (err == nil) != c.permitted {
 			t.Errorf("%+v: got %v", c, err)
+		} else if err != nil && c.encrypt == headrace.EncryptAuto {
+			wantError(t, err, nil, "an https one in AWS_ENDPOINT_URL", "--encrypt never", "HEADRACE_ENCRYPT=never")
 		}
 	}
 }

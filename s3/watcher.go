@@ -161,7 +161,7 @@ func (w *watcher) permit(ctx context.Context, r *http.Request) error {
 		}
 		if slices.ContainsFunc(addresses, isElsewhere) {
 			return fmt.Errorf("the endpoint http://%s is not encrypted, and %s is another host; "+
-				"give an https one in AWS_ENDPOINT_URL, or on a trusted network use --encrypt never", r.URL.Host, host)
+				"give an https one in AWS_ENDPOINT_URL, or on a trusted network use --encrypt never or HEADRACE_ENCRYPT=never", r.URL.Host, host)
 		}
 	}
 	w.local.Store(r.URL.Host, nil)
