@@ -4,8 +4,10 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
 	"io/fs"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -193,6 +195,58 @@ func TestAFailedUploadIsAborted(t *testing.T) {
 		next.ServeHTTP(w, request)
 	})
 	wantError(t, upload(t.Context(), UploadOptions{}), fs.ErrPermission)
+}
+
+func TestAnUploadWhoseLastAnswerIsLost(t *testing.T) {
+	r, content := overHTTP(t), noise(1, minPartSize+1)
+	for _, completes := range []bool{false, true} {
+		r.put("a", noise(2, len(content)))
+		var attempts atomic.Int32
+		r.server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+			switch {
+			case request.Method != http.MethodPost || !request.URL.Query().Has("uploadId"):
+				next.ServeHTTP(w, request)
+			case attempts.Add(1) > 1:
+				w.WriteHeader(http.StatusNotFound)
+			case completes:
+				next.ServeHTTP(httptest.NewRecorder(), request)
+				fallthrough
+			default:
+				w.WriteHeader(http.StatusGatewayTimeout)
+			}
+		})
+		result, err := r.tryPut("a", content)
+		if r.server.Stage(nil); completes {
+			check(t, err)
+			r.wantGet("a", GetOptions{IfMatch: result.ETag}, content)
+		} else {
+			wantError(t, err, fs.ErrNotExist)
+		}
+	}
+}
+
+func TestABodyOfUndeclaredLengthIsMeasured(t *testing.T) {
+	r := overHTTP(t)
+	r.server.Put(t, "a", "packed")
+	for body, want := range map[string]error{"packed": nil, "unpacked, and longer": ErrChanged} {
+		r.server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+			if request.Method != http.MethodGet {
+				next.ServeHTTP(w, request)
+				return
+			}
+			_ = http.NewResponseController(w).Flush()
+			_, _ = io.WriteString(w, body)
+		})
+		object, err := r.Stat(t.Context(), at("a"))
+		check(t, err)
+		reader, err := object.Open(t.Context(), 0, object.Size)
+		check(t, err)
+		got, err := io.ReadAll(reader)
+		check(t, reader.Close())
+		if errGet := r.tryGet("a", len("packed")); !errors.Is(err, want) || !errors.Is(errGet, want) || want == nil && string(got) != body {
+			t.Errorf("%q: read %q and %v, and Get gave %v", body, got, err, errGet)
+		}
+	}
 }
 
 func TestClosingTheRegionStopsAGet(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -34,6 +35,8 @@ type directPath struct {
 	lockable     int64
 	loans        *semaphore.Weighted // of lockable bytes
 	logged       [2]sync.Once        // for a path that is broken, and one that is absent
+	// proven means that the server has taken an object by RDMA, or has checked a part that came so.
+	proven atomic.Bool
 
 	mu      sync.Mutex
 	failure error
@@ -135,7 +138,7 @@ func (c *Client) lend(ctx context.Context, s span, rights headrace.Rights, reque
 // the token is not the reason, HTTP will say so too.
 func blamesRDMA(err error) bool {
 	if refused, ok := errors.AsType[*Error](err); ok && slices.Contains([]int{http.StatusBadRequest, http.StatusLengthRequired, http.StatusNotImplemented}, refused.Status) {
-		return true
+		return !refused.isExpiry()
 	}
 	status, _ := rdma.Status(err)
 	return status != 0 || errors.Is(err, headrace.ErrTimeout)

@@ -9,12 +9,15 @@ import (
 	"net/http/httptest"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
+
+	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
 
 	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/internal/s3test"
@@ -121,50 +124,82 @@ func TestRDMAIsNotUsedWhereItIsNotOffered(t *testing.T) {
 	}
 }
 
-// Behind a load balancer, one server may make the session and another get the token.
+// ignoreTokens stages a server that makes sessions, and then takes a PUT with a token for an empty one.
+func ignoreTokens(t *testing.T, server *s3test.Server, checksums bool, afterwards func()) {
+	server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+		key, query := path.Base(request.URL.Path), request.URL.Query()
+		switch {
+		case !rdma.HasToken(request):
+			next.ServeHTTP(w, request)
+		case request.Method == http.MethodGet:
+			_, _ = io.WriteString(w, "content")
+		case checksums && request.Header.Get("X-Amz-Checksum-Crc32c") != "":
+			w.WriteHeader(http.StatusBadRequest)
+		case query.Has("uploadId"):
+			w.Header().Set("ETag", `"d41d8cd98f00b204e9800998ecf8427e"`)
+		default:
+			stored, err := server.SDK.PutObject(t.Context(), &sdk.PutObjectInput{Bucket: new(s3test.Bucket), Key: &key})
+			if afterwards(); err != nil || key != "new" {
+				t.Errorf("%q has been emptied (%v)", key, err)
+				return
+			}
+			w.Header().Set("ETag", *stored.ETag)
+		}
+	})
+}
+
 func TestRDMATokensThatAreIgnoredLeaveNoEmptyObject(t *testing.T) {
 	server, content := inLab(t, Config{}).server, []byte("content")
-	ignore := func(checksums bool) {
-		server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
-			switch {
-			case !rdma.HasToken(request):
-				next.ServeHTTP(w, request)
-			case request.Method == http.MethodGet:
-				_, _ = w.Write(content)
-			case checksums && request.Header.Get("X-Amz-Checksum-Crc32c") != "":
-				w.WriteHeader(http.StatusBadRequest)
-			default:
-				server.Put(t, "a", "")
-				w.Header().Set("ETag", newRig(t, server, Config{}).etag("a"))
-			}
-		})
-	}
 	client := func(transport headrace.Transport) rig {
 		return newRig(t, server, Config{Transport: transport, RDMADevices: []string{"rxe0"}})
 	}
 	for _, checksums := range []bool{true, false} {
 		server.Put(t, "a", "old")
-		ignore(checksums)
-		r, want := client(headrace.RDMA), map[string]string{}
-		if _, err := r.tryPut("a", content); !isPathError(err) {
-			t.Fatalf("got %v", err)
-		} else if checksums {
-			want["a"] = "old"
+		ignoreTokens(t, server, checksums, func() {})
+		for _, key := range []string{"a", "new"} {
+			r := client(headrace.RDMA)
+			if _, err := r.tryPut(key, content); !isPathError(err) {
+				t.Fatalf("got %v", err)
+			}
+			r.wantObjects(map[string]string{"a": "old"})
 		}
-		r.wantObjects(want)
-		if client(headrace.Auto).put("a", content).Path != HTTP || client(headrace.Auto).wantGet("a", GetOptions{}, content).Path != HTTP {
+		r := client(headrace.Auto)
+		if r.put("a", content).Path != HTTP || client(headrace.Auto).wantGet("a", GetOptions{}, content).Path != HTTP {
 			t.Error("the path is not HTTP")
 		}
+		r.wantObjects(map[string]string{"a": "content"})
 	}
+
+	ctx, cancel := context.WithCancel(t.Context())
+	ignoreTokens(t, server, false, cancel)
+	r := client(headrace.Auto)
+	_, err := r.Put(ctx, at("new"), r.region(content), PutOptions{})
+	wantError(t, err, context.Canceled)
+	r.wantObjects(map[string]string{"a": "content"})
+
+	if client(headrace.Auto).put("a", noise(1, minPartSize+1)).Path != HTTP {
+		t.Error("the path is not HTTP")
+	}
+	r.wantObjects(map[string]string{"a": string(noise(1, minPartSize+1))})
 }
 
-func (r rig) etag(key string) string {
-	object, err := r.Stat(r.t.Context(), at(key))
-	if err != nil {
-		r.t.Error(err)
-		return ""
+func TestRDMAReplacesAnObjectInPartsOnlyAtFirst(t *testing.T) {
+	r := inLab(t, Config{})
+	r.server.Put(t, "a", "old")
+	var uploads atomic.Int32
+	r.server.Stage(func(w http.ResponseWriter, request *http.Request, next http.Handler) {
+		if request.URL.Query().Has("uploads") && uploads.Add(1) == 1 {
+			w.WriteHeader(http.StatusNotImplemented)
+			return
+		}
+		next.ServeHTTP(w, request)
+	})
+	for i, path := range []Path{HTTP, RDMA, RDMA} {
+		if stored := r.put("a", noise(byte(i), 9)); stored.Path != path || uploads.Load() != int32(min(i+1, 2)) {
+			t.Errorf("put %+v after %d multipart uploads", stored, uploads.Load())
+		}
+		r.wantObjects(map[string]string{"a": string(noise(byte(i), 9))})
 	}
-	return object.ETag
 }
 
 func TestRDMAWritesNothingAfterAFailedCall(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -80,6 +81,11 @@ type upload struct {
 	sums  [][]byte
 	etags []string
 	paths atomic.Uint32
+
+	// For an object of one part:
+	noToken    error // why its PUT must not have one
+	isNew      bool  // its key was seen to hold nothing
+	mayBeEmpty bool  // the server may have stored a PUT without its bytes
 }
 
 func (u *upload) run(ctx context.Context, size int64) (_ Result, err error) {
@@ -96,8 +102,7 @@ func (u *upload) run(ctx context.Context, size int64) (_ Result, err error) {
 	}
 	var etag string
 	if len(u.parts) == 1 {
-		err = u.eachPart(ctx, u.parts, u.sendPart)
-		etag = u.etags[0]
+		etag, err = u.single(ctx, size)
 	} else {
 		etag, err = u.multipart(ctx, size)
 	}
@@ -112,15 +117,19 @@ func (u *upload) reach(ctx context.Context) error {
 	if u.reached.Load() || u.direct.Client == nil {
 		return nil
 	}
-	return u.persist(ctx, u.Bucket, func(b *bucket) error {
+	err := u.persist(ctx, u.Bucket, func(b *bucket) error {
 		response, err := u.send(ctx, b, request{method: http.MethodHead, header: http.Header{}})
 		if err == nil {
 			return response.Body.Close()
-		} else if u.reached.Load() {
-			return nil // a user may write to a bucket without the right to look at it
+		} else if u.reached.Load() && isTransient(err) {
+			return nil
 		}
-		return err
+		return err // which may teach the client the server's clock
 	})
+	if u.reached.Load() {
+		return nil // a user may write to a bucket without the right to look at it
+	}
+	return err
 }
 
 // hasChecksums is false for servers that cannot take them, as the user has said.
@@ -179,13 +188,20 @@ func (u *upload) multipart(ctx context.Context, size int64) (etag string, err er
 		complete.ChecksumType, complete.ChecksumCRC32C = created.ChecksumType, new(encoded(whole))
 	}
 	patient := context.WithValue(ctx, patienceKey{}, time.Duration(size/assemblyRate)*time.Second)
+	attempts := 0
 	err = u.call(ctx, u.Bucket, func(inRegion func(*sdk.Options)) error {
+		attempts++
 		completed, err := u.api.CompleteMultipartUpload(patient, complete, inRegion)
 		if err == nil {
 			etag = aws.ToString(completed.ETag)
 		}
 		return err
 	})
+	if attempts > 1 && errors.Is(err, fs.ErrNotExist) { // an attempt whose answer was lost may have succeeded
+		if o, failed := u.stat(ctx, u.Location); failed == nil && o.Size == size && o.sum.Load().String() == encoded(whole) {
+			return o.ETag, nil
+		}
+	}
 	return etag, err
 }
 
@@ -201,8 +217,13 @@ func outlasting(ctx context.Context) (context.Context, func()) {
 	}
 }
 
+// cleanup returns a context for undoing an upload, whether or not ctx has ended.
+func (u *upload) cleanup(ctx context.Context) (context.Context, func()) {
+	return context.WithTimeout(context.WithoutCancel(ctx), min(cleanupPatience, u.config.Timeout))
+}
+
 func (u *upload) abort(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), min(cleanupPatience, u.config.Timeout))
+	ctx, cancel := u.cleanup(ctx)
 	defer cancel()
 	err := u.call(ctx, u.Bucket, func(inRegion func(*sdk.Options)) error {
 		_, err := u.api.AbortMultipartUpload(ctx, &sdk.AbortMultipartUploadInput{Bucket: &u.Bucket, Key: &u.Key, UploadId: &u.id}, inRegion)
@@ -230,29 +251,35 @@ func (u *upload) sendPart(ctx context.Context, index int) error {
 		spans = []span{s, spans[0]}
 	}
 
-	var emptied *string // the ETag of an empty object, if the server took a request without its body for one
-	err = u.persist(ctx, u.Bucket, func(b *bucket) (err error) {
-		for _, s := range spans {
-			err = u.lend(ctx, s, headrace.Read, func(ctx context.Context, token string) error {
-				err := u.putOnce(ctx, b, index, nil, token)
-				if errors.Is(err, errIgnored) && u.etags[index] != "" && u.id == "" && len(data) > 0 {
-					emptied = new(u.etags[index])
-				}
-				return err
-			})
-			if !isPathError(err) {
-				return err
-			}
+	err = u.persist(ctx, u.Bucket, func(b *bucket) error {
+		err := u.noToken
+		if err == nil {
+			err = u.putDirect(ctx, b, index, spans)
 		}
 		if !u.fallsBack(err) {
 			return err
 		}
 		return u.putOnce(ctx, b, index, data, "")
 	})
-	if err != nil && emptied != nil {
-		u.removeEmpty(ctx, *emptied)
-	} else if err == nil && u.Sent != nil {
+	if err == nil && u.Sent != nil {
 		u.Sent(part.Length)
+	}
+	return err
+}
+
+// putDirect sends a part from the first of its copies that RDMA can carry.
+func (u *upload) putDirect(ctx context.Context, b *bucket, index int, copies []span) (err error) {
+	for _, s := range copies {
+		err = u.lend(ctx, s, headrace.Read, func(ctx context.Context, token string) error {
+			err := u.putOnce(ctx, b, index, nil, token)
+			if u.id == "" {
+				u.noteTokenFailure(err)
+			}
+			return err
+		})
+		if !isPathError(err) {
+			break
+		}
 	}
 	return err
 }
@@ -281,25 +308,10 @@ func (u *upload) putOnce(ctx context.Context, b *bucket, index int, body []byte,
 		if n, served := rdma.Served(response.Header); !served || n >= 0 && n != u.parts[index].Length {
 			return errIgnored
 		}
-		path = RDMA
+		if path = RDMA; u.id == "" || response.Header.Get(uploadChecksum.Header()) == encoded(u.sums[index]) {
+			u.direct.proven.Store(true)
+		}
 	}
 	u.paths.Or(uint32(path))
 	return nil
-}
-
-// removeEmpty is for a server that has ignored both a token and a checksum, and
-// has then not been given the real bytes.
-func (u *upload) removeEmpty(ctx context.Context, etag string) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), min(cleanupPatience, u.config.Timeout))
-	defer cancel()
-	o, err := u.stat(ctx, u.Location)
-	if err == nil && o.Size == 0 && o.ETag == unquoted(etag) {
-		err = u.call(ctx, u.Bucket, func(inRegion func(*sdk.Options)) error {
-			_, err := u.api.DeleteObject(ctx, &sdk.DeleteObjectInput{Bucket: &u.Bucket, Key: &u.Key}, inRegion)
-			return err
-		})
-	}
-	if err != nil {
-		u.config.Logger.Warn("the server ignored an RDMA token, and the empty object that it stored could not be removed", "object", u.String(), "reason", err.Error())
-	}
 }

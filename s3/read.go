@@ -51,7 +51,30 @@ func (o *Object) get(ctx context.Context, b *bucket, offset, length int64, token
 	case whole:
 		o.noteChecksum(response.Header)
 	}
+	if sent < 0 {
+		response.Body = &measured{response.Body, length}
+	}
 	return response, nil
+}
+
+// A measured is a body whose length was not declared, as when a server unpacks an
+// object that is stored compressed. It holds back its last bytes if more follow.
+type measured struct {
+	io.ReadCloser
+	left int64
+}
+
+func (m *measured) Read(p []byte) (int, error) {
+	n, err := m.ReadCloser.Read(p[:min(int64(len(p)), m.left)])
+	if m.left -= int64(n); m.left > 0 || err != nil {
+		return n, err
+	}
+	if _, err = io.ReadFull(m.ReadCloser, make([]byte, 1)); err == nil {
+		return 0, fmt.Errorf("%w: the server sends more bytes than it lists", ErrChanged)
+	} else if !errors.Is(err, io.EOF) {
+		return 0, err
+	}
+	return n, io.EOF
 }
 
 func (o *Object) fetchDirect(ctx context.Context, b *bucket, into span, offset int64) error {
