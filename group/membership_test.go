@@ -54,7 +54,6 @@ func TestUpdateKeepsConnections(t *testing.T) {
 // The rank of an error can be given to Without, whether or not the ranks have met.
 func TestGoingOnAfterAFailedMeeting(t *testing.T) {
 	all := newRanks(t, newConfig(4))
-	must(0, all[3].Prepare(all[3].Place()))
 	if place := must(all[3].Without(1)); place.Rank != 2 || place.Size != 3 {
 		t.Errorf("without a rank that never came: %+v", place)
 	}
