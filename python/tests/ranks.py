@@ -118,6 +118,18 @@ def fsdp_cuts_uneven_shards_its_own_way(ranks):
             dist.destroy_process_group()
 
 
+def rows_that_could_be_either_are_refused():
+    dist.init_process_group("fake", rank=10, world_size=12, store=FakeStore())
+    placements = [_StridedShard(0, split_factor=4), Shard(0)]
+    either = distribute_tensor(torch.ones(27), init_device_mesh("cpu", (3, 4)), placements, src_data_rank=None)
+    with (
+        headrace.publish({"either": torch.ones(27)}, **LOCAL) as publication,
+        pytest.raises(headrace.InvalidError, match="do not say which part"),
+    ):
+        headrace.load_into({"either": either}, publication.address)
+    dist.destroy_process_group()
+
+
 if __name__ == "__main__":
     number = int(os.environ["RANK"])
     if number == 0:
@@ -130,4 +142,5 @@ if __name__ == "__main__":
     stages_meet_through_a_group()
     dist.destroy_process_group()
     fsdp_cuts_uneven_shards_its_own_way([number, number + 4])
+    rows_that_could_be_either_are_refused()
     print("all is well", flush=True)
