@@ -3,23 +3,15 @@ package main
 import (
 	"errors"
 	"net"
-	"strconv"
 	"strings"
 
 	"github.com/headrace/headrace"
+	"github.com/headrace/headrace/internal/setting"
 )
-
-// parseListen also takes a bare port.
-func parseListen(text string) (string, error) {
-	if _, err := strconv.Atoi(text); err == nil {
-		text = ":" + text
-	}
-	return headrace.ParseAddress(text)
-}
 
 // parseMetrics has no default port, since the engine's is taken.
 func parseMetrics(text string) (string, error) {
-	address, err := parseListen(text)
+	address, err := setting.Listen(text)
 	if _, port, _ := net.SplitHostPort(address); err == nil && !strings.HasSuffix(":"+text, ":"+port) {
 		err = errors.New("give a port, as in :9400 or 127.0.0.1:9400")
 	}

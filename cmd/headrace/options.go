@@ -161,7 +161,7 @@ func settleTransport(config *headrace.Config) error {
 var defaultListen = ":" + strconv.Itoa(headrace.DefaultPort)
 
 func listenOptions(cmd *cobra.Command, config *headrace.Config, initial, usage string) {
-	option(cmd, &config.Listen, parseListen, "listen", "HOST:PORT", initial, usage)
+	option(cmd, &config.Listen, setting.Listen, "listen", "HOST:PORT", initial, usage)
 	option(cmd, &config.Advertise, parseAdvertise, "advertise", "HOST[:PORT]", "", "the address to give others (default one of this host's)")
 }
 

@@ -31,7 +31,7 @@ func TestValues(t *testing.T) {
 	parses(t, setting.Duration, map[string]time.Duration{"0": 0, "1.5": 1500 * time.Millisecond, "2 M": 2 * time.Minute, "1h30m": 90 * time.Minute},
 		"", "-1", "inf", "1,5s", "9999999999999h")
 	parses(t, parseCount, map[string]int{"1": 1, "1024": 1024}, "", "0", "1.5", "1,024")
-	parses(t, parseListen, map[string]string{"9000": ":9000", "host": "host:7400", "::1": "[::1]:7400", "[::]:0": "[::]:0"}, "", "-1", "a b")
+	parses(t, setting.Listen, map[string]string{"9000": ":9000", "host": "host:7400", "::1": "[::1]:7400", "[::]:0": "[::]:0"}, "", "-1", "a b")
 	parses(t, parseMetrics, map[string]string{"9400": ":9400", "host:7400": "host:7400", "[::1]:0": "[::1]:0"}, "", "true", "10.0.0.1", "::1", "host:")
 }
 

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/headrace/headrace"
 	"github.com/headrace/headrace/internal/topology"
 )
 
@@ -23,7 +24,8 @@ func List(text string) []string {
 // ErrNotASwitch means that a value is neither true nor false.
 var ErrNotASwitch = errors.New("use true or false")
 
-func parseSwitch(text string) (bool, error) {
+// Switch reads true or false, as an option's variable spells them.
+func Switch(text string) (bool, error) {
 	on, err := strconv.ParseBool(text)
 	if err != nil {
 		return false, ErrNotASwitch
@@ -81,4 +83,12 @@ func parseDCKey(text string) (uint64, error) {
 func parsePlace(text string) (string, error) {
 	_, err := topology.Host{FS: os.DirFS("/sys")}.Find(text)
 	return text, err
+}
+
+// Listen reads an address to listen on, which may be a bare port.
+func Listen(text string) (string, error) {
+	if _, err := strconv.Atoi(text); err == nil {
+		text = ":" + text
+	}
+	return headrace.ParseAddress(text)
 }

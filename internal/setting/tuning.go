@@ -27,7 +27,7 @@ func Tuning(t *headrace.RDMATuning) []Setting {
 		New(&t.PollDelay, inRange(t, &t.PollDelay, Duration), "rdma-poll-delay", "TIME", t.PollDelay.String(), "the pause between polls of a completion queue"),
 		Choice(&t.PollMode, "rdma-poll-mode", "none|batch|entry|adaptive", t.PollMode.String(), "after which polls that pause comes"),
 		// As a switch that is on, it would take the "false" after a space for an argument.
-		New(&t.ResetOnFailure, parseSwitch, "rdma-reset-on-failure", "true|false", strconv.FormatBool(t.ResetOnFailure), "let a rail that has failed come back"),
+		New(&t.ResetOnFailure, Switch, "rdma-reset-on-failure", "true|false", strconv.FormatBool(t.ResetOnFailure), "let a rail that has failed come back"),
 		New(&t.Near, parsePlace, "rdma-near", "PLACE", "", "prefer the devices nearest to a NUMA node (numa:1) or a GPU (0000:1b:00.0)"),
 	}
 }

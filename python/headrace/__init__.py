@@ -29,7 +29,7 @@ from .remote import Remote, Result, Transfer
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint, Loaded, Slice, TensorInfo
-    from .group import Group
+    from .group import Group, RankError
     from .loading import iterate, load, load_into
     from .publishing import Publication, publish
     from .sharding import Ranks, Shard
@@ -37,7 +37,7 @@ else:
     # These are imported on first use. Most need torch, which the engine does not.
     _MODULES = {
         "checkpoint": ("Checkpoint", "Loaded", "Slice", "TensorInfo"),
-        "group": ("Group",),
+        "group": ("Group", "RankError"),
         "loading": ("iterate", "load", "load_into"),
         "publishing": ("Publication", "publish"),
         "sharding": ("Ranks", "Shard"),
@@ -73,6 +73,7 @@ __all__ = [
     "PeerError",
     "Publication",
     "RangeError",
+    "RankError",
     "Ranks",
     "Region",
     "Remote",
