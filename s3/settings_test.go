@@ -63,7 +63,7 @@ func TestWrongSettings(t *testing.T) {
 	}
 }
 
-// This and the next test only decide, and send nothing.
+// This and the next two tests only decide, and send nothing.
 func TestAWSBucketsHaveTheirOwnHosts(t *testing.T) {
 	c, err := New(t.Context(), Config{AWS: &aws.Config{Region: "eu-north-1"}})
 	check(t, err)
@@ -72,6 +72,18 @@ func TestAWSBucketsHaveTheirOwnHosts(t *testing.T) {
 		if b, err := c.bucket(t.Context(), name); err != nil || b.url.String() != want || b.service != "s3" {
 			t.Errorf("got %+v and %v", b, err)
 		}
+	}
+}
+
+func TestAnEndpointHasItsBucketsInThePathOrTheHost(t *testing.T) {
+	for style, want := range map[string]string{"": "https://localhost:9000/base/models", "Virtual": "https://models.localhost:9000/base"} {
+		t.Setenv("AWS_S3_ADDRESSING_STYLE", style+"\n")
+		c, err := New(t.Context(), Config{AWS: s3test.Settings("https://localhost:9000/base/"), Transport: headrace.TCP})
+		check(t, err)
+		if b, err := c.bucket(t.Context(), "models"); err != nil || b.url.String() != want {
+			t.Errorf("got %+v and %v", b, err)
+		}
+		check(t, c.Close())
 	}
 }
 
