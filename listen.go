@@ -60,7 +60,7 @@ func (e *Engine) acceptFrom(listener net.Listener) {
 			if err == nil {
 				proved := e.lobby.Enter(conn)
 				if !e.tasks.spawn(func() { e.admit(conn, proved) }) {
-					_ = conn.Close()
+					_ = transport.HangUp(conn)
 				}
 			} else if e.ctx.Err() == nil {
 				e.config.Logger.Warn("cannot accept a connection", "error", err)
@@ -107,13 +107,13 @@ func (e *Engine) admit(conn net.Conn, proved func()) {
 
 // duringHandshake runs steps, and closes conn if they fail or ctx ends first.
 func duringHandshake(ctx context.Context, conn io.Closer, steps func() error) error {
-	stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	stop := context.AfterFunc(ctx, func() { _ = transport.HangUp(conn) })
 	err := steps()
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		_ = conn.Close()
+		_ = transport.HangUp(conn)
 	}
 	return err
 }
